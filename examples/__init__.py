@@ -1,0 +1,1 @@
+"""Programs that use optax_clip. They need the `examples` extra."""

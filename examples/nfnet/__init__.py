@@ -1,0 +1,1 @@
+"""NFNets trained with adaptive gradient clipping. See docs/nfnet.md."""
