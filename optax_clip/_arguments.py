@@ -1,0 +1,96 @@
+"""Checks the arguments that several clippers share."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Scalar = float | jax.Array | np.ndarray | np.number
+Limit = Scalar | Callable[[jax.Array], Any] | None
+
+
+def static_hint(name: str) -> str:
+    return f"Under `optax.inject_hyperparams`, list {name!r} in `static_args`."
+
+
+def check_static(name: str, value: Any) -> None:
+    if isinstance(value, jax.Array):
+        raise ValueError(
+            f"`{name}` must be a Python value, not the array {value!r}. "
+            + static_hint(name)
+        )
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not any(type(value) is type(each) and value == each for each in choices):
+        valid = ", ".join(map(repr, choices))
+        raise ValueError(f"`{name}` must be one of {valid}; got {value!r}.")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def known_number(name: str, value: Any) -> float | None:
+    """The value of a scalar argument, or `None` if it is traced."""
+    is_array = isinstance(value, (jax.Array, np.ndarray, np.generic))
+    if isinstance(value, bool) or not (is_array or isinstance(value, numbers.Real)):
+        raise TypeError(f"`{name}` must be a number; got {value!r}.")
+    if np.shape(value):
+        raise ValueError(
+            f"`{name}` must be a scalar; got {value!r} of shape {np.shape(value)}."
+        )
+    # `optax.inject_hyperparams` makes numbers complex when the parameters are.
+    return None if isinstance(value, jax.core.Tracer) else float(value.real)
+
+
+def check_number(
+    name: str, value: Any, is_valid: Callable[[float], bool], expected: str
+) -> None:
+    number = known_number(name, value)
+    if number is not None and not is_valid(number):
+        raise ValueError(f"`{name}` must be {expected}; got {value!r}.")
+
+
+def check_limit(name: str, limit: Limit, *, schedule: bool = True) -> None:
+    if limit is not None and not (schedule and callable(limit)):
+        expected = "zero or more (`None` switches clipping off)"
+        check_number(name, limit, lambda number: number >= 0, expected)
+
+
+def check_ord(ord: Any) -> float:
+    check_static("ord", ord)
+    if ord is None:
+        return 2.0
+    if isinstance(ord, bool) or not isinstance(ord, numbers.Real) or not ord >= 1.0:
+        raise ValueError(f"`ord` must be a number from 1 to `inf`; got {ord!r}.")
+    return float(ord)
+
+
+def check_window(window: Any, *, default: int, least: int) -> int:
+    check_static("window", window)
+    if window is None:
+        return default
+    if not is_integer(window) or window < least:
+        raise ValueError(
+            f"`window` must be an integer of at least {least}; got {window!r}."
+        )
+    return int(window)
+
+
+def as_float(value: Any, dtype: Any) -> jax.Array:
+    """A scalar argument in `dtype`, infinite if it is beyond that range."""
+    if isinstance(value, jax.Array):
+        return jnp.real(value).astype(dtype)
+    with np.errstate(over="ignore"):
+        return jnp.asarray(np.real(value), dtype)
+
+
+def as_limit(value: Any, dtype: Any) -> jax.Array:
+    """A limit in `dtype`. A traced one cannot be refused, so below 0 it acts as 0."""
+    limit = as_float(math.inf if value is None else value, dtype)
+    return jnp.where(limit < 0, 0, limit)
