@@ -1,11 +1,14 @@
 """A run's directory: the settings that own it, and its log of JSON lines."""
 
+import contextlib
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -57,6 +60,19 @@ class Run:
         elif self._writes:
             text = json.dumps({"format": FORMAT, "settings": settings}, indent=2)
             write_atomically(self._settings, f"{text}\n".encode())
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keeps out a second writer. The lock dies with its process."""
+        with contextlib.ExitStack() as stack:
+            if self._writes:
+                try:
+                    stack.enter_context(filelock.FileLock(self.path / ".lock", 0))
+                except filelock.Timeout:
+                    raise UsageError(
+                        f"Another process is writing to {self.path}."
+                    ) from None
+            yield
 
     def settings(self) -> Record:
         try:
