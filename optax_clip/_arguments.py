@@ -66,7 +66,8 @@ def check_ord(ord: Any) -> float:
     check_static("ord", ord)
     if ord is None:
         return 2.0
-    if isinstance(ord, bool) or not isinstance(ord, numbers.Real) or not ord >= 1.0:
+    is_real = isinstance(ord, numbers.Real) and not isinstance(ord, bool)
+    if not (is_real and ord >= 1):
         raise ValueError(f"`ord` must be a number from 1 to `inf`; got {ord!r}.")
     return float(ord)
 

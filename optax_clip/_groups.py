@@ -152,4 +152,7 @@ def apart(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
             # Joining norms that the compiler has sharded would gather them.
             key = leaf.position
         batches.setdefault(key, []).append((leaf, reduced))
-    return [Groups(*zip(*batch, strict=True)) for batch in batches.values()]
+    return [
+        Groups(tuple(leaf for leaf, _ in batch), tuple(axes for _, axes in batch))
+        for batch in batches.values()
+    ]

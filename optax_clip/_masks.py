@@ -96,8 +96,8 @@ def _is_bool(value: Any) -> bool:
     return isinstance(value, bool)
 
 
-def _as_patterns(mask: Mask) -> Sequence[Pattern]:
-    patterns = mask if isinstance(mask, (list, tuple)) else [mask]
+def _as_patterns(mask: Any) -> Sequence[Pattern]:
+    patterns: Any = mask if isinstance(mask, (list, tuple)) else [mask]
     return patterns if all(map(is_pattern, patterns)) else ()
 
 
@@ -107,7 +107,7 @@ def _is_function(mask: Mask) -> bool:
     return callable(mask) and not (leaves and all(map(_is_bool, leaves)))
 
 
-def check_mask(mask: Mask) -> None:
+def check_mask(mask: Any) -> None:
     if _is_function(mask):
         try:
             inspect.signature(mask).bind("tree")
@@ -130,7 +130,7 @@ def _check_bools(mask: PyTree) -> None:
             )
 
 
-def selected(mask: Mask, tree: FlatTree) -> list[bool]:
+def selected(mask: Any, tree: FlatTree) -> list[bool]:
     """Whether `mask` selects each leaf of `tree`."""
     if mask is None or not tree.values:
         return [True] * len(tree.values)

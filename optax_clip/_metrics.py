@@ -119,7 +119,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     owners: dict[Keys, dict[str, jax.Array]] = {}
     flat = flatten(state)
     for keys, value in zip(flat.keys, flat.values, strict=True):
-        if "clip_metrics" in keys[:-2] and getattr(value, "size", 0):
+        if "clip_metrics" in keys[:-2] and value is not None and jnp.size(value):
             end = keys.index("clip_metrics") + 2
             owners.setdefault(keys[:end], {})[join(keys[end:])] = value
     if not owners:
@@ -130,7 +130,8 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         )
 
     found: dict[str, jax.Array] = {}
-    names, used = {str(keys[-1]) for keys in owners}, set()
+    names = {str(keys[-1]) for keys in owners}
+    used: set[str] = set()
     for keys, figures in owners.items():
         name = str(keys[-1])
         if name in used:

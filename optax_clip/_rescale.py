@@ -64,9 +64,9 @@ def _rescale(verdict: Verdict, nonfinite: Nonfinite) -> list[jax.Array]:
     groups, bad = verdict.groups, verdict.is_bad
     factor = clip_factor(verdict.norms.where(~bad, 0), verdict.limits.where(~bad, 1))
     if nonfinite == "zero":
-        per_group = (*factor.factors(), bad)
+        per_group = [*factor.factors(), bad]
     else:
-        per_group = factor.where(~bad, math.nan).factors()
+        per_group = [*factor.where(~bad, math.nan).factors()]
     values = (leaf.value for leaf in groups.leaves)
     return list(map(multiply, values, *map(groups.spread, per_group)))
 
@@ -86,7 +86,7 @@ def rescale(verdicts: Sequence[Verdict], nonfinite: Nonfinite) -> dict[int, jax.
 def summarize(verdicts: Sequence[Verdict], ord: float, nonfinite: Nonfinite) -> Figures:
     """The figures of a step. They follow from the norms, with no pass over the tree."""
     if not verdicts:
-        return Figures(*jnp.zeros(3), jnp.bool(False))
+        return Figures(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.bool(False))
     norms, flags = [], []
     for verdict in jax.lax.stop_gradient(verdicts):
         over, bad = verdict.is_over, verdict.is_bad

@@ -18,7 +18,7 @@ def densify(value: Any) -> Any:
 def with_data(matrix: Any, data: jax.Array) -> Any:
     """`matrix` with other stored values at the same indices."""
     (_, *indices), treedef = jax.tree.flatten(matrix)
-    return treedef.unflatten([data, *indices])
+    return jax.tree.unflatten(treedef, [data, *indices])
 
 
 @jax.jit

@@ -118,8 +118,9 @@ def _evaluate(name: str, limit: Limit, state: Any) -> Any:
 
 def clipper(rule: Rule, options: Options) -> optax.GradientTransformationExtraArgs:
     """The Optax transformation that applies `rule`."""
-    gauges = ("norm", "clipped_norm", "clipped_fraction")
-    gauges += ("limit",) * rule.has_one_limit
+    gauges = ("norm", "clipped_norm", "clipped_fraction") + (
+        "limit",
+    ) * rule.has_one_limit
     counters = ("clipped_steps", "nonfinite_steps")
     recorder = Recorder(options.name, options.stats, gauges, counters)
     needs_state = rule.init_history or any(map(callable, rule.limits.values()))
