@@ -4,6 +4,7 @@ from optax_clip._config import from_config
 from optax_clip._describe import describe
 from optax_clip._functions import clip_grad_norm, global_norm, unitwise_norm
 from optax_clip._history_clippers import adagc, auto_clip, zclip
+from optax_clip._layers import unit_axes
 from optax_clip._masks import select
 from optax_clip._metrics import metrics
 from optax_clip._norm_clippers import (
@@ -37,6 +38,7 @@ __all__ = [
     "per_example_layer_norm_clip",
     "select",
     "skip_bad_steps",
+    "unit_axes",
     "unitwise_norm",
     "zclip",
 ]
