@@ -6,7 +6,8 @@ Where the paper and its authors' code differ, this follows the code.
 import dataclasses
 import functools
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,22 @@ def _activation(x: jax.Array, arch: Architecture) -> jax.Array:
     return 1.7015043497085571 * jax.nn.gelu(x, approximate=arch.numerics == "paper")
 
 
+def _normal(std: float, bound: float = math.inf) -> nnx.Initializer:
+    """Normal values within `bound` standard deviations, with no correction for it."""
+
+    def init(key: jax.Array, shape: Sequence[int], dtype: Any = float) -> jax.Array:
+        # Sampling compiles for a second per shape, so most tensors share one.
+        count = math.prod(shape)
+        flat = (1 << max(16, (count - 1).bit_length()),)
+        if bound == math.inf:
+            values = jax.random.normal(key, flat, dtype)
+        else:
+            values = jax.random.truncated_normal(key, -bound, bound, flat, dtype)
+        return (std * values)[:count].reshape(shape)
+
+    return init
+
+
 class WSConv(nnx.Module):
     """A convolution whose kernel is standardised for each output channel."""
 
@@ -118,7 +135,7 @@ class WSConv(nnx.Module):
         self.stride, self.groups, self.numerics = stride, groups, numerics
         shape = (size, size, inputs // groups, outputs)
         self.fan_in = math.prod(shape[:-1])
-        self.kernel = nnx.Param(rngs.params.normal(shape) / math.sqrt(self.fan_in))
+        self.kernel = nnx.Param(_normal(self.fan_in**-0.5)(rngs.params(), shape))
         self.gain = nnx.Param(jnp.ones(outputs))
         self.bias = nnx.Param(jnp.zeros(outputs))
 
@@ -156,7 +173,7 @@ def _convolve(x: jax.Array, kernel: jax.Array, stride: int, groups: int) -> jax.
 class SqueezeExcite(nnx.Module):
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
         def linear(inputs: int, outputs: int) -> nnx.Linear:
-            init = nnx.initializers.truncated_normal(inputs**-0.5)
+            init = _normal(inputs**-0.5, bound=2)
             return nnx.Linear(inputs, outputs, kernel_init=init, rngs=rngs)
 
         self.squeeze = linear(width, width // 2)
@@ -259,7 +276,7 @@ class NFNet(nnx.Module):
         self.head = nnx.Linear(
             2 * width if is_nfnet else width,
             num_classes,
-            kernel_init=nnx.initializers.normal(0.01),
+            kernel_init=_normal(0.01),
             rngs=rngs,
         )
 
