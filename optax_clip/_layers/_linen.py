@@ -22,7 +22,7 @@ from optax_clip._layers._layout import (
     spreads,
     unstack,
 )
-from optax_clip._tree import flatten
+from optax_clip._tree import flatten, join
 
 _NORMS = (nn.BatchNorm, nn.GroupNorm, nn.InstanceNorm, nn.LayerNorm, nn.RMSNorm)
 _NOTE = ":optax_clip"
@@ -65,13 +65,13 @@ def _as_tuple(value: Any) -> tuple[int, ...]:
     return tuple(np.atleast_1d(value).tolist())
 
 
-def _kernel_layout(layer: Any, shape: Shape, equation: Any) -> Layout | None:
+def _kernel_layout(layer: Any, shape: Shape, equation: str | None) -> Layout | None:
     match layer:
         case nn.DenseGeneral():
             batch = per(*shape[: len(_as_tuple(layer.batch_dims))])
             inputs = over(*[None] * len(_as_tuple(layer.axis)))
             return batch + inputs + per(*_as_tuple(layer.features))
-        case nn.Einsum() if isinstance(equation := layer.einsum_str or equation, str):
+        case nn.Einsum() if equation := layer.einsum_str or equation:
             return einsum_layout(equation, tuple(layer.shape))
         case nn.ConvLocal():
             return per(*shape[:-2]) + over(None) + per(layer.features)
@@ -86,7 +86,7 @@ def _kernel_layout(layer: Any, shape: Shape, equation: Any) -> Layout | None:
     return None
 
 
-def _layout(layer: Any, name: str, shape: Shape, equation: Any) -> Layout | None:
+def _layout(layer: Any, name: str, shape: Shape, equation: str | None) -> Layout | None:
     kernel = _kernel_layout(layer, shape, equation)
     match name.rpartition("/")[2]:
         case "kernel":
@@ -102,28 +102,47 @@ def _layout(layer: Any, name: str, shape: Shape, equation: Any) -> Layout | None
     return None
 
 
-def _leave_notes(
-    method: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], context: Any
-) -> Any:
-    result, layer = method(*args, **kwargs), context.module
-    if layer.scope is None or not layer.is_mutable_collection("params"):
+def _take_notes(
+    init: Callable[[], Any], *, in_params: bool
+) -> tuple[Any, dict[str, _Note]]:
+    """Runs `init`, and notes which layer makes each parameter."""
+    notes: dict[str, _Note] = {}
+
+    def watch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        result, layer = method(*args, **kwargs), context.module
+        if layer.scope is None or not layer.is_mutable_collection("params"):
+            return result
+        # An `nn.Einsum` may get its equation only when it is called.
+        strings = (x for x in (*args, *kwargs.values()) if isinstance(x, str))
+        equation = next((x for x in strings if "->" in x), None)
+        params = dict(layer.variables.get("params", {}))
+        for name, value in params.items():
+            if name + _NOTE in params or isinstance(value, Mapping):
+                continue
+            if len(leaves := jax.tree.leaves(value)) == 1:
+                shape = np.shape(leaves[0])
+                layout = _layout(layer, name, shape, equation)
+                note = _Note(type(layer).__name__, shape, layout)
+                if in_params:
+                    layer.put_variable("params", name + _NOTE, note)
+                else:
+                    notes.setdefault(join((*layer.path, name)), note)
         return result
-    equation = args[1] if len(args) > 1 else kwargs.get("einsum_str")
-    params = dict(layer.variables.get("params", {}))
-    for name, value in params.items():
-        if name + _NOTE in params or isinstance(value, Mapping):
-            continue
-        if len(leaves := jax.tree.leaves(value)) == 1:
-            shape = np.shape(leaves[0])
-            layout = _layout(layer, name, shape, equation)
-            note = _Note(type(layer).__name__, shape, layout)
-            layer.put_variable("params", name + _NOTE, note)
-    return result
+
+    with _own_traces(object()), nn.intercept_methods(watch):
+        params = init()
+    for keys, node in jax.tree.leaves_with_path(
+        params, is_leaf=lambda node: isinstance(node, _Note)
+    ):
+        if isinstance(node, _Note):
+            path = jax.tree_util.keystr(keys, simple=True, separator="/")
+            notes[path.removesuffix(_NOTE)] = node
+    return params, notes
 
 
 def _parameter(shape: Shape, note: _Note) -> Parameter:
     own = unstack(shape, note.stack)
-    if own != note.shape:  # Rearranged on its way out, as by `nn.map_variables`.
+    if own != note.shape:  # Changed on its way out, as by `nn.map_variables`.
         return Parameter(shape, note.layer, is_doubtful=True)
     if note.layout is not None and fits(note.layout, own):
         return Parameter(shape, note.layer, reduced_axes(note.layout, note.stack))
@@ -149,18 +168,19 @@ def read(model: Any, args: Any, kwargs: Any) -> dict[str, Parameter]:
         args, kwargs = inputs.rebuild(arrays)
         return model.init(jax.random.key(0), *args, **kwargs).get("params", {})
 
-    with _own_traces(object()), nn.intercept_methods(_leave_notes):
-        params = jax.eval_shape(init, arrays)
+    def trace() -> Any:
+        return jax.eval_shape(init, arrays)
 
-    notes = {
-        jax.tree_util.keystr(keys, simple=True, separator="/"): node
-        for keys, node in jax.tree.leaves_with_path(
-            params, is_leaf=lambda node: isinstance(node, _Note)
-        )
-    }
+    try:
+        params, notes = _take_notes(trace, in_params=True)
+    except Exception:
+        # Code that walks its own parameters may trip over a note. Kept aside, notes
+        # learn of no stacks, which then get a warning. The model's own errors recur.
+        params, notes = _take_notes(trace, in_params=False)
+
     found, flat = {}, flatten(params)
     for path, leaf in zip(flat.paths, flat.values, strict=True):
         if hasattr(leaf, "shape"):
             unknown = _Note(type(model).__name__, leaf.shape, None)
-            found[path] = _parameter(leaf.shape, notes.get(path + _NOTE, unknown))
+            found[path] = _parameter(leaf.shape, notes.get(path, unknown))
     return found
