@@ -1,0 +1,158 @@
+import itertools
+import math
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from examples.common.run import Run
+from examples.language_model import text
+from examples.language_model.__main__ import main
+from examples.language_model.faults import Fault, Faults, batches
+from examples.language_model.model import LSTM, MODELS
+from examples.language_model.recipe import Recipe, make_clipper
+
+TINY = ["--width", "16", "--context", "8", "--batch-size", "4"]
+
+
+def random_state(model_type):
+    """Random weights from NumPy, which compiles nothing."""
+    abstract = nnx.eval_shape(lambda: model_type(16, 2, rngs=nnx.Rngs(0)))
+    graph, shapes = nnx.split(abstract)
+    rng = np.random.default_rng(0)
+    return graph, jax.tree.map(
+        lambda x: rng.normal(0, 0.3, x.shape).astype("f"), shapes
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_byte_changes_later_predictions_only(name):
+    graph, state = random_state(MODELS[name])
+    rows = np.tile(np.arange(250, 256), (2, 1))
+    rows[1, 3] = 0
+    logits = np.asarray(jax.jit(lambda s: nnx.merge(graph, s)(rows))(state))
+    changed = np.abs(logits[0] - logits[1]).max(-1) > 1e-4
+    assert changed.tolist() == [False] * 3 + [True] * 3
+
+
+def test_the_embedding_and_the_recurrent_weights_have_separate_budgets():
+    _, grads = random_state(LSTM)
+    clipper = make_clipper(Recipe(max_norm=2.0, embedding_max_norm=0.5))
+    clipped, _ = jax.jit(lambda g: clipper.update(g, clipper.init(g)))(grads)
+    for part, budget in [("layers", 2.0), ("embedding", 0.5)]:
+        before, after = (
+            np.concatenate(jax.tree.leaves(tree[part]), None)
+            for tree in (grads, clipped)
+        )
+        expected = before * budget / np.linalg.norm(before)
+        np.testing.assert_allclose(after, expected, rtol=1e-4)
+
+
+def test_any_bytes_are_read_and_held_out_rows_are_not_trained_on(tmp_path):
+    (tmp_path / "binary").write_bytes(bytes(range(256)))
+    train, held_out = text.split(text.read(tmp_path / "binary"), context=3)
+    assert (train.shape, held_out.shape) == ((58, 4), (6, 4))
+    assert sorted([*train.flat, *held_out.flat]) == list(range(256))
+
+
+def test_the_default_text_repeats_no_paragraph():
+    paragraphs = text.read(None).tobytes().split(b"\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_faults_strike_at_their_rates_and_leave_the_order_of_rows_alone():
+    data = np.arange(200, dtype=np.uint8).reshape(50, 4)
+    clean = batches(data, 2, Faults(), seed=1)
+    faulty = batches(data, 2, Faults(corrupt=0.1, spike=0.2, nan=0.4), seed=1)
+    names = []
+    for (rows, none), (batch, fault) in itertools.islice(
+        zip(clean, faulty, strict=True), 2000
+    ):
+        assert none.names() == ""
+        assert np.array_equal(rows, batch) != fault.corrupt
+        names += fault.names().split()
+    rates = [names.count(name) / 2000 for name in ("corrupt", "spike", "nan")]
+    assert rates == pytest.approx([0.1, 0.2, 0.4], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (Fault(False, 1.0, False), (2, 3)),
+        (Fault(False, 100.0, False), (200, 300)),
+        (Fault(False, 1.0, True), (2, math.nan)),
+    ],
+)
+def test_a_fault_spoils_the_loss_and_gradient(fault, expected):
+    np.testing.assert_array_equal(fault.spoil(2.0, 3.0), expected)
+
+
+def test_the_lstm_learns_through_faults_and_skips_them(tmp_path, capsys):
+    faults = [
+        "--faults.nan",
+        "0.05",
+        "--faults.spike",
+        "0.02",
+        "--faults.corrupt",
+        "0.02",
+    ]
+    assert main([*TINY, *faults, "--steps", "200", "--out", str(tmp_path)]) == 0
+    records = Run(tmp_path).records()
+    assert records[-1]["held_out_loss"] < 3.5  # A uniform guess has 5.5.
+    assert f"{records[-1]['held_out_loss']:.3f}" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").exists()
+
+    def skipped(fault, steps):
+        return {bool(r["skip/skipped"]) for r in steps if r["fault"] == fault}
+
+    assert skipped("nan", records) == {True}
+    assert skipped("spike", records[80:]) == {True}  # Once the window is half full.
+    assert skipped("", records) == {False}
+
+
+def test_an_unguarded_transformer_stops_after_its_first_nan(tmp_path, capsys):
+    options = ["--model", "transformer", "--depth", "1", "--clip", "none"]
+    options += ["--skip", "never", "--faults.nan", "0.2", "--out", str(tmp_path)]
+    assert main([*TINY, *options]) == 1
+    *earlier, struck, last = Run(tmp_path).records()
+    assert not any(record["fault"] for record in earlier)
+    assert (struck["fault"], last["loss"]) == ("nan", None)
+    assert Run(tmp_path).settings()["optimizer"] == "adam"
+    assert f"Diverged by step {last['step']}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--text", "missing.txt"], "Cannot read missing.txt"),
+        (["--text", "."], "Cannot read ."),
+        (["--text", "short.txt"], "has 5 bytes, but context=32 needs at least 330"),
+        (["--out", "."], "neither empty nor a run"),
+    ],
+)
+def test_bad_files_are_named_and_nothing_is_written(
+    options, cause, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("short")
+    assert main(options) == 2
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--steps", "0"], "steps=0"),
+        (["--max-norm", "nan"], "max_norm=nan"),
+        (["--model", "transformer", "--width", "20"], "width=20"),
+        (["--faults.nan", "2"], "nan=2"),
+        (["--faults.spike-scale", "-1"], "spike_scale=-1"),
+    ],
+)
+def test_bad_settings_are_named(options, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(options))
+    assert cause in capsys.readouterr().err
