@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_clip import _shards, _sums
+from optax_clip._joining import Axes, Member, concatenate_small, likeness, stack_small
 from optax_clip._leaves import Leaf, sum_dtype, widen
 from optax_clip._shards import MeshAxes
 from optax_clip._wide import Wide
-
-Axes = tuple[int, ...]
 
 # Beyond this a p-norm is the maximum to within rounding, and the power may overflow.
 _LARGEST_FINITE_ORD = 1e8
@@ -24,6 +23,12 @@ _LARGEST_FINITE_ORD = 1e8
 
 def _kept(items: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
     return tuple(item for axis, item in enumerate(items) if axis not in axes)
+
+
+def _split_within(member: Member) -> MeshAxes:
+    """The manual axes along which one group is split."""
+    leaf, axes = member
+    return _shards.union(leaf.split[axis] for axis in axes)
 
 
 @functools.partial(
@@ -43,7 +48,7 @@ class Groups:
     axes: tuple[Axes, ...]
     joint: bool = False
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Member]:
         return zip(self.leaves, self.axes, strict=True)
 
     @property
@@ -90,7 +95,8 @@ class Groups:
             ord = math.inf
         if ord in (1, 2, math.inf):
             local = all(_shards.is_local(leaf.value) for leaf in self.leaves)
-            reduce = functools.partial(self._reduce_here, ord)
+            members = self._joined() if local else list(self)
+            reduce = functools.partial(self._reduce_here, members, ord)
             sums = _sums.plain_and_scaled(reduce, ord, local=local)
             return _sums.to_norm(self._reduce_devices(ord, sums), ord)
 
@@ -101,19 +107,24 @@ class Groups:
         values = [widen(leaf.value, self.dtype) for leaf in self.leaves]
         for factor in factors:
             values = list(map(jnp.multiply, values, self.spread(factor)))
-        sums = self._reduce_devices(ord, self.holding(values)._reduce_here(ord, None))
+        sums = self._reduce_here(list(self.holding(values)), ord, None)
+        sums = self._reduce_devices(ord, sums)
         return unit * Wide.of(_sums.root(sums, ord))
 
-    def _split_within(self) -> list[MeshAxes]:
-        """For each leaf, the manual axes along which one group is split."""
-        return [_shards.union(leaf.split[a] for a in axes) for leaf, axes in self]
+    def _joined(self) -> list[Member]:
+        if not self.joint:
+            return stack_small(list(self))
+        is_one_group = self.axes == all_axes(self.leaves)
+        return concatenate_small(list(self)) if is_one_group else list(self)
 
-    def _reduce_here(self, ord: float, scale: jax.Array | None) -> jax.Array:
-        dtype, splits = self.dtype, self._split_within()
+    def _reduce_here(
+        self, members: list[Member], ord: float, scale: jax.Array | None
+    ) -> jax.Array:
+        dtype, splits = self.dtype, list(map(_split_within, members))
         everywhere = _shards.union(splits)
         is_first = functools.cache(_shards.is_first_replica)
         parts = []
-        for (leaf, axes), split in zip(self, splits, strict=True):
+        for (leaf, axes), split in zip(members, splits, strict=True):
             part = _sums.reduce_leaf(leaf.value, scale, axes, ord, dtype)
             # One all-reduce serves all leaves if only one replica of each speaks.
             if replicas := tuple(axis for axis in everywhere if axis not in split):
@@ -121,12 +132,12 @@ class Groups:
             parts.append(part)
         if self.joint:
             return (jnp.max if ord == math.inf else jnp.sum)(jnp.stack(parts), axis=0)
-        if len(parts) == 1 and parts[0].ndim:
+        if len(self.leaves) == 1 and parts[0].ndim:
             return parts[0]
         return jax.lax.concatenate([jnp.ravel(part) for part in parts], 0)
 
     def _reduce_devices(self, ord: float, sums: jax.Array) -> jax.Array:
-        axes = _shards.union(self._split_within())
+        axes = _shards.union(map(_split_within, self))
         if not axes:
             return sums
         return (jax.lax.pmax if ord == math.inf else jax.lax.psum)(sums, axes)
@@ -141,9 +152,15 @@ def together(leaves: Sequence[Leaf], *, start: int = 0) -> Groups:
     return Groups(tuple(leaves), all_axes(leaves, start=start), joint=True)
 
 
+def side_by_side(members: Sequence[Member]) -> Groups:
+    """Groups within each leaf, in one array. The leaves may be reordered."""
+    ordered = sorted(members, key=likeness)
+    return Groups(tuple(leaf for leaf, _ in ordered), tuple(axes for _, axes in ordered))
+
+
 def apart(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
     """Groups within each leaf, gathered into as few arrays as their sharding allows."""
-    batches: dict[Hashable, list[tuple[Leaf, Axes]]] = {}
+    batches: dict[Hashable, list[Member]] = {}
     for leaf, reduced in zip(leaves, axes, strict=True):
         kept = _kept(leaf.split, reduced)
         own = set(_shards.varying_axes(leaf.value)) - {*itertools.chain(*leaf.split)}
@@ -152,7 +169,4 @@ def apart(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
             # Joining norms that the compiler has sharded would gather them.
             key = leaf.position
         batches.setdefault(key, []).append((leaf, reduced))
-    return [
-        Groups(tuple(leaf for leaf, _ in batch), tuple(axes for _, axes in batch))
-        for batch in batches.values()
-    ]
+    return list(map(side_by_side, batches.values()))

@@ -15,7 +15,7 @@ from optax_clip._arguments import (
     check_number,
     check_window,
 )
-from optax_clip._groups import Groups, all_axes, together
+from optax_clip._groups import side_by_side, together
 from optax_clip._leaves import sum_dtype
 from optax_clip._masks import Mask
 from optax_clip._metrics import Stats
@@ -196,9 +196,9 @@ def adagc(
             )
         if not step.leaves:
             return step.rescale([], history=step.history)
-        groups = Groups(tuple(step.leaves), all_axes(step.leaves))
+        groups = side_by_side(list(together(step.leaves)))
         norms = groups.norms()
-        slots = np.array([leaf.position for leaf in step.leaves])
+        slots = np.array([leaf.position for leaf in groups.leaves])
         settings = (as_float(x, step.dtype) for x in (ratio, decay, warmup_steps))
         limits, history = _history.per_leaf_limits(
             step.history, slots, norms, step.limit("max_norm"), *settings

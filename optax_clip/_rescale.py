@@ -41,17 +41,17 @@ def clip_factor(norms: Wide, limits: Wide) -> Wide:
     return factor.where(over | (limits.mantissa != 0), 0)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="nonfinite")
 def multiply(
-    value: jax.Array, first: jax.Array, second: jax.Array, drop: jax.Array | None = None
+    value: jax.Array, factors: jax.Array, nonfinite: Nonfinite = "propagate"
 ) -> jax.Array:
-    """`value` times two factors, in its own dtype; zero where `drop` holds.
+    """`value * factors[0] * factors[1]`, in the dtype of `value`.
 
     Plain multiplications fuse into the optimizer that follows, and 1 changes no bit.
     """
-    wide = widen(value, first.dtype)
-    if drop is not None:
-        wide = jnp.where(drop, 0, wide)
+    wide, first, second = widen(value, factors.dtype), factors[0], factors[1]
+    if nonfinite == "zero":
+        wide, second = (jnp.where(jnp.isnan(second), 0, x) for x in (wide, second))
     if jnp.iscomplexobj(wide):
         scaled = jax.lax.complex(wide.real * first * second, wide.imag * first * second)
     else:
@@ -59,16 +59,31 @@ def multiply(
     return scaled.astype(value.dtype)
 
 
+def _spread_once(groups: Groups, factors: jax.Array) -> list[jax.Array]:
+    """Each leaf's factors, computed once rather than in every kernel that reads them."""
+    spread = jax.vmap(groups.spread)
+
+    def on_cpu(factors: jax.Array) -> list[jax.Array]:
+        # The CPU backend fuses across barriers, but never repeats a division. The
+        # second one hides each leaf's offset, so leaves of a shape share their kernels.
+        one = jax.lax.optimization_barrier(jnp.ones((), factors.dtype))
+        pieces = spread(factors / one)
+        return pieces if groups.joint else [piece / one for piece in pieces]
+
+    return jax.lax.platform_dependent(
+        jax.lax.optimization_barrier(factors), cpu=on_cpu, default=spread
+    )
+
+
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def _rescale(verdict: Verdict, nonfinite: Nonfinite) -> list[jax.Array]:
     groups, bad = verdict.groups, verdict.is_bad
     factor = clip_factor(verdict.norms.where(~bad, 0), verdict.limits.where(~bad, 1))
-    if nonfinite == "zero":
-        per_group = [*factor.factors(), bad]
-    else:
-        per_group = [*factor.where(~bad, math.nan).factors()]
-    values = (leaf.value for leaf in groups.leaves)
-    return list(map(multiply, values, *map(groups.spread, per_group)))
+    factors = _spread_once(groups, jnp.stack(factor.where(~bad, math.nan).factors()))
+    return [
+        multiply(leaf.value, each, nonfinite)
+        for leaf, each in zip(groups.leaves, factors, strict=True)
+    ]
 
 
 def rescale(verdicts: Sequence[Verdict], nonfinite: Nonfinite) -> dict[int, jax.Array]:

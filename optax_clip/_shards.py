@@ -46,6 +46,8 @@ def mesh_of(value: jax.Array) -> Any:
 
 def is_local(value: jax.Array) -> bool:
     """Whether `value` lies on one device, so that reshaping it moves nothing."""
+    if any(jax.typeof(value).sharding.spec):
+        return False
     mesh = mesh_of(value)
     return all(n == 1 or axis in mesh.manual_axes for axis, n in mesh.shape.items())
 

@@ -32,9 +32,10 @@ def reduce_leaf(
     dtype: Any,
 ) -> jax.Array:
     """The sum of `abs(value * scale) ** ord` over `axes`; for `inf`, the maximum."""
-    if value.dtype.itemsize < dtype.itemsize:
-        # Otherwise XLA shares the upcast with the rescale, and stores it.
-        value = jax.lax.optimization_barrier(value)
+    if scale is not None or value.dtype.itemsize < dtype.itemsize:
+        # XLA would store what it can share: the upcast with the rescale, and the
+        # broadcast scale with other leaves. It would also fold the scale's square to 0.
+        value, scale = jax.lax.optimization_barrier((value, scale))
     value = widen(value, dtype)
     parts = [value.real, value.imag] if jnp.iscomplexobj(value) else [value]
     if scale is not None:

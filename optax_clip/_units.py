@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_clip._arguments import check_static, is_integer
 from optax_clip._groups import Axes
-from optax_clip._layers import UnitAxes, carried_axes
+from optax_clip._layers import UnitAxes, carried_parameters
 from optax_clip._leaves import Leaf, is_inexact
 from optax_clip._patterns import Pattern, is_pattern, match
 from optax_clip._tree import FlatTree, quote
@@ -75,7 +75,7 @@ def _as_given(axis: Any, shape: Sequence[int], path: str) -> Axes:
 
 class _Choice(NamedTuple):
     axes: Axes
-    is_ambiguous: bool = False
+    is_guess: bool = False
 
 
 class Units:
@@ -87,31 +87,30 @@ class Units:
 
     def __init__(self, axis: Axis, tree: FlatTree, *, whole_by_default: bool) -> None:
         self._paths = tree.paths
-        self._whole_by_default = whole_by_default
-        self._given: list[Any] = [axis] * len(tree.paths)
-        self._read: dict[int, Axes] = {}
-        if isinstance(axis, UnitAxes):
-            self._given = [None] * len(tree.paths)
-            self._read = axis.locate(tree)
-            self._whole_by_default = False
-        elif isinstance(axis, Mapping):
-            self._given = [None] * len(tree.paths)
+        self._is_whole = whole_by_default and not isinstance(axis, UnitAxes)
+        self._located = axis.locate(tree) if isinstance(axis, UnitAxes) else {}
+        is_per_leaf = isinstance(axis, (UnitAxes, Mapping))
+        self._given: list[Any] = [None if is_per_leaf else axis] * len(tree.paths)
+        if isinstance(axis, Mapping):
             for pattern, leaf_axis in reversed(list(axis.items())):
                 for position in np.flatnonzero(match(pattern, tree, "axis")):
                     self._given[position] = leaf_axis
-        if None in self._given and not (self._whole_by_default or self._read):
-            self._read = carried_axes(tree)
+        needs_layers = None in self._given and not self._is_whole
+        self._carried = carried_parameters(tree) if needs_layers else {}
 
     def choose(self, position: int, shape: Sequence[int]) -> _Choice:
         path, given = self._paths[position], self._given[position]
         if given is not None:
             return _Choice(_as_given(given, shape, path))
-        if self._whole_by_default:
+        if self._is_whole:
             return _Choice(tuple(range(len(shape))))
-        if position in self._read:
-            return _Choice(self._read[position])
+        if position in self._located:
+            return _Choice(self._located[position])
+        if carried := self._carried.get(position):
+            axes = _by_rank(shape, path) if carried.axes is None else carried.axes
+            return _Choice(axes, carried.is_doubtful)
         axes = _by_rank(shape, path)
-        return _Choice(axes, is_ambiguous=len(shape) == 3 and len(axes) == 1)
+        return _Choice(axes, is_guess=len(shape) == 3 and len(axes) == 1)
 
     def axes(self, leaves: Sequence[Leaf]) -> list[Axes]:
         return [self.choose(leaf.position, leaf.shape).axes for leaf in leaves]
@@ -122,18 +121,19 @@ def check_units(
 ) -> None:
     """Raises if `axis` does not fit `params`, and warns where it is a guess."""
     units = Units(axis, params, whole_by_default=whole_by_default)
-    ambiguous = [
+    guessed = [
         quote(params.paths[position])
         for position, value in enumerate(params.values)
         if selected[position]
         and is_inexact(value)
-        and units.choose(position, np.shape(value)).is_ambiguous
+        and units.choose(position, np.shape(value)).is_guess
     ]
-    if ambiguous:
+    if guessed:
+        remedy = "" if isinstance(axis, UnitAxes) else "`axis=unit_axes(model)` or "
         warnings.warn(
-            f"The units of these rank 3 leaves are a guess: {', '.join(ambiguous)}. "
-            "Reducing axis 0 suits attention's query, key and value, but not its "
-            "output, a 1-D convolution or a scanned layer. Pass "
-            "`axis=unit_axes(model)`, or `axis={pattern: axes}`.",
-            stacklevel=2,
+            f"The units of these leaves are a guess: {', '.join(guessed)}. At rank 2 "
+            "and 3 the guess reduces axis 0, which is wrong for attention's output, a "
+            "1-D convolution, a scanned layer, and outputs that come first. Pass "
+            f"{remedy}`axis={{pattern: axes}}`.",
+            stacklevel=3,  # The caller of `init`.
         )

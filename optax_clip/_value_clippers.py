@@ -58,7 +58,7 @@ def _clamp_magnitude(value: jax.Array, limit: jax.Array) -> _Clipped:
     factors = (
         clip_factor(magnitude, limits).where(~jnp.isnan(limit), math.nan).factors()
     )
-    return multiply(jax.lax.complex(real, imag), *factors), magnitude > limits
+    return multiply(jax.lax.complex(real, imag), jnp.stack(factors)), magnitude > limits
 
 
 @jax.jit

@@ -77,12 +77,14 @@ class Wide:
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, otherwise)
 
     def factors(self) -> tuple[jax.Array, jax.Array]:
-        """Two floats whose product is this, each with half of its exponent."""
-        half = self.exponent >> 1
-        return (
-            self.mantissa * _power_of_two(half, self.dtype),
-            _power_of_two(self.exponent - half, self.dtype),
-        )
+        """Two floats whose product is this: a power of two, then the rest.
+
+        In this order a value and its derivatives stay in range while it is scaled down.
+        """
+        info = jnp.finfo(self.dtype)
+        most = jnp.clip(self.exponent + (self.exponent < 0), info.minexp, info.maxexp - 1)
+        rest = self.mantissa * _power_of_two(self.exponent - most, self.dtype)
+        return _power_of_two(most, self.dtype), rest
 
     def to_float(self) -> jax.Array:
         first, second = self.factors()

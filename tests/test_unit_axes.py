@@ -16,7 +16,7 @@ from flax.core import freeze
 from jax.sharding import PartitionSpec as P
 
 import optax_clip as oc
-from optax_clip._layers import carried_axes
+from optax_clip._layers import carried_parameters
 from optax_clip._tree import flatten
 
 
@@ -38,7 +38,11 @@ def equinox_model(make):
 
 def located(axis, tree):
     flat = flatten(tree)
-    found = carried_axes(flat) if axis is None else axis.locate(flat)
+    if axis is None:
+        carried = carried_parameters(flat).items()
+        found = {i: each.axes for i, each in carried if each.axes is not None}
+    else:
+        found = axis.locate(flat)
     return {flat.paths[position]: axes for position, axes in found.items()}
 
 
@@ -418,3 +422,18 @@ except TypeError:
     print([name for name in ("flax", "equinox") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_equinox_layers_outside_the_model_are_still_read():
+    conv = eqx.nn.Conv1d(2, 3, 4, key=jax.random.key(0))
+    tree = {"a": conv, "b": eqx.nn.GRUCell(2, 5, key=jax.random.key(0))}
+    assert oc.describe(tree, axis=oc.unit_axes(conv)) == oc.describe(tree)
+
+
+def test_init_warns_of_the_matrix_of_an_unknown_equinox_layer():
+    class Custom(eqx.Module):
+        matrix: jax.Array
+
+    with pytest.warns(UserWarning, match="guess: 'matrix'") as caught:
+        oc.adaptive_grad_clip(0.1).init(Custom(jnp.ones((2, 3))))
+    assert caught[0].filename == __file__

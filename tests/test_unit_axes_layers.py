@@ -15,7 +15,6 @@ import pytest
 from flax import nnx
 
 import optax_clip as oc
-from optax_clip._layers import carried_axes
 from optax_clip._tree import flatten
 
 
@@ -214,7 +213,7 @@ def test_equinox(case):
     model = jax.eval_shape(make)
     axis = oc.unit_axes(model)
     check_units(case, apply, model, axis, len(case.stack))
-    assert carried_axes(flatten(model)) == axis.locate(flatten(model))
+    assert oc.describe(model) == oc.describe(model, axis=axis)
 
 
 class Calls(nn.Module):

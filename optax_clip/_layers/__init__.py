@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 
-from optax_clip._groups import Axes
 from optax_clip._layers._layout import Parameter
 from optax_clip._layers._locate import UnitAxes
 from optax_clip._tree import FlatTree, flatten, quote
 
-__all__ = ["UnitAxes", "carried_axes", "unit_axes"]
+__all__ = ["UnitAxes", "carried_parameters", "unit_axes"]
 
 
 def _is_module(node: Any, framework: str) -> bool:
@@ -98,15 +97,15 @@ def unit_axes(model: Any, /, *example_inputs: Any, **example_kwargs: Any) -> Uni
     return UnitAxes(type(model).__name__, parameters)
 
 
-def carried_axes(tree: FlatTree) -> dict[int, Axes]:
-    """The reduced axes of the leaves of any Equinox layers in `tree`, by position."""
+def carried_parameters(tree: FlatTree) -> dict[int, Parameter]:
+    """What any Equinox layers in `tree` say of their leaves, by position."""
     if "equinox" not in sys.modules:
         return {}
     from optax_clip._layers import _equinox
 
     parameters = _equinox.read(tree)
     return {
-        position: axes
+        position: parameters[path]
         for position, path in enumerate(tree.paths)
-        if path in parameters and (axes := parameters[path].axes) is not None
+        if path in parameters
     }

@@ -1,0 +1,271 @@
+"""Values: precision, range, non-finite input and derivatives."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_clip as oc
+from tests import reference
+from tests.helpers import (
+    CLIPPERS,
+    EVERYTHING,
+    TRANSFORMATIONS,
+    array,
+    assert_close,
+    assert_same_bits,
+    clipped,
+    each,
+    figures,
+    random_tree,
+    step,
+)
+
+f16, bf16, f8, c64 = jnp.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.complex64
+HALF = 0.5**0.5
+
+
+@each(EVERYTHING)
+def test_matches_the_reference_in_each_leafs_own_dtype(case):
+    grads, params = random_tree(0), random_tree(1)
+    grads |= {"conv": grads["conv"].astype(bf16), "bias": grads["bias"].astype(f8)}
+    result = clipped(case.build(), grads, params)
+    chex.assert_trees_all_equal_dtypes(result, grads)
+    assert_close(result, case.first_step(*map(jax.tree.leaves, (grads, params))))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("clip", (0.5,)),
+        ("clip_by_global_norm", (1.0,)),
+        ("clip_by_block_rms", (0.8,)),
+        ("adaptive_grad_clip", (0.8,)),
+        ("adaptive_grad_clip", (0.8, 2.0, -1)),
+    ],
+)
+def test_agrees_with_optax_where_optax_is_right(name, args):
+    grads, params = random_tree(0), random_tree(1)
+    del grads["gain"], params["gain"]
+    ours, theirs = (clipped(getattr(m, name)(*args), grads, params) for m in (oc, optax))
+    chex.assert_trees_all_close(ours, theirs, rtol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (1, 5), (4, 5), (2, 3, 4), (2, 1, 3, 2, 4)])
+def test_unitwise_norm_agrees_with_optax(shape):
+    x = jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+    expected = jax.jit(optax.transforms.unitwise_norm)(x)
+    chex.assert_trees_all_close(jax.jit(oc.unitwise_norm)(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("grads", "limit", "expected"),
+    [
+        ([array(256, dtype=f16)], 1, [[1]]),
+        ([array(3, 4), array(300, dtype=f16)], 1, [[0.00999861, 0.01333148], [1]]),
+        ([jnp.full(10_000, 1e-4, f16)], 1e-3, [np.full(10_000, 1e-5)]),
+        ([array(32, 32, dtype=f8)], 1, [[HALF, HALF]]),
+        ([array(1e20, 1)], 1, [[1, 1e-20]]),
+        ([array(3e38, 3e38)], 1, [[HALF, HALF]]),
+        ([array(3e38, 3e38)], 1e-30, [[HALF * 1e-30] * 2]),
+        ([array(3e38, 3e38)], 3e38, [[HALF * 3e38] * 2]),
+        ([array(3e18, 4e18)], 1e-30, [[6e-31, 8e-31]]),
+        ([jnp.full(10_000, 3e38)], 1, [np.full(10_000, 0.01)]),
+        ([array(3 + 4j, dtype=c64)], 1, [[0.6 + 0.8j]]),
+        ([array(3e38 + 3e38j, dtype=c64)], 1, [[HALF + HALF * 1j]]),
+        ([array(0, 0)], 0, [[0, 0]]),
+        ([array(1e-30, 0)], 0, [[0, 0]]),
+        ([array(3, 4, dtype=jnp.int32)], 1, [[0.6, 0.8]]),
+    ],
+)
+def test_global_norm_at_the_edges(grads, limit, expected):
+    assert_close(clipped(oc.clip_by_global_norm(limit), grads), expected)
+
+
+def test_ten_thousand_small_float16_values_are_clipped():
+    result = clipped(oc.clip_by_global_norm(1e-3), jnp.full(10_000, 1e-4, f16))
+    assert reference.global_norm([result]) == pytest.approx(1e-3, rel=0.01)
+
+
+def test_a_thousand_bfloat16_leaves_are_summed_in_float32():
+    norm = jax.jit(oc.global_norm)([np.ones(1, bf16)] * 1000)
+    assert norm.dtype == jnp.float32
+    assert norm == pytest.approx(1000**0.5)
+
+
+@each(EVERYTHING, "clip", "global", "global_3", "global_inf", "rms", "agc", "adagc")
+def test_float64_keeps_its_range(case):
+    with jax.enable_x64():
+        grads = [array(1e200, 1, dtype=np.float64), array(0.25, 0.125)]
+        weights = [array(1e180, 0, dtype=np.float64), array(1, 1)]
+        result = clipped(case.build(), grads, weights)
+        chex.assert_trees_all_equal_dtypes(result, grads)
+        assert_close(result, case.first_step(grads, weights))
+
+
+@pytest.mark.parametrize(
+    ("grads", "limit"),
+    [
+        (array(3, 4), 5),
+        (array(300, 400, dtype=f16), 1000),
+        (array(1e20, 1), np.inf),
+        (array(3e38, -0.0, 3e38), None),
+        (array(complex(-0.0, -2), dtype=c64), 2),
+    ],
+)
+def test_under_the_limit_no_bit_changes(grads, limit):
+    for factory in (oc.clip_by_global_norm, oc.clip_by_block_rms, oc.clip):
+        assert_same_bits(clipped(factory(limit), grads), grads)
+
+
+def test_clip_bounds_a_complex_magnitude():
+    grads = array(3 + 4j, 0.1j, 3e38 + 3e38j, complex(-np.inf, 1), dtype=c64)
+    np.testing.assert_allclose(
+        clipped(oc.clip(1.0), grads), [0.6 + 0.8j, 0.1j, HALF + HALF * 1j, -1], 1e-6
+    )
+
+
+def test_a_bound_beyond_the_dtype_stays_finite():
+    assert clipped(oc.clip(1e6), array(np.inf, dtype=f16)) == jnp.finfo(f16).max
+
+
+@pytest.mark.parametrize(
+    ("clipping", "grads", "weights", "expected"),
+    [
+        (0.01, array(30, 40, dtype=f16), array(300, 400, dtype=f16), [3, 4]),
+        (1e-4, array(3e-7, 4e-7), array(0, 0), [6e-8, 8e-8]),
+        (0.01, array(30, 40, dtype=bf16), array(300, 400), [3, 4]),
+        (0.01, array(3e38, 3e38), array(3e38, 3e38), [3e36, 3e36]),
+        (0, array(3, 4), array(3e38, 3e38), [0, 0]),
+        (None, array(3, 4), array(0, 0), [3, 4]),
+    ],
+)
+def test_agc_at_the_edges(clipping, grads, weights, expected):
+    result = clipped(oc.adaptive_grad_clip(clipping), grads, weights)
+    assert result.dtype == grads.dtype
+    assert_close(result, [expected])
+
+
+@pytest.mark.parametrize("ord", [1, 1.5, 2, 50, 1e4, 1e12, np.inf])
+def test_any_order_over_the_whole_range(ord):
+    norm = jax.jit(lambda x: oc.global_norm(x, ord=ord))
+    for scale in (0, 1e-15, 1, 1e37):
+        x = array(3, -4, 1) * scale
+        assert norm(x) == pytest.approx(reference.global_norm([x], ord), 1e-6, 0)
+    assert np.isnan(norm(array(np.inf, np.nan, 1)))
+    assert np.isposinf(norm(array(-np.inf, 0, 1)))
+
+
+def test_a_norm_beyond_float32_is_reported_as_inf_but_is_not_nonfinite():
+    result = figures(step(oc.clip_by_global_norm(1.0), array(3e38, 3e38))[1])
+    assert (result["norm"], result["clipped_norm"]) == (np.inf, 1)
+    assert result["nonfinite_steps"] == 0
+
+
+def test_clip_grad_norm_takes_a_known_norm():
+    result, norm = oc.clip_grad_norm(array(3, 4), 1.0, norm=10.0)
+    assert_close([result, norm], [[0.3, 0.4], 10])
+
+
+@each(TRANSFORMATIONS)
+def test_placeholders_and_empty_leaves_pass_through(case):
+    float0 = np.zeros(2, jax.dtypes.float0)
+    grads = [None, float0, optax.MaskedNode(), jnp.zeros((0, 3)), array(3, 4)]
+    params = [array(1), np.arange(2), optax.MaskedNode(), grads[3], array(1, 1)]
+    tx = case.build()
+    result, _ = tx.update(grads, tx.init(params), params)
+    assert result[0] is None
+    assert result[1] is float0
+    assert isinstance(result[2], optax.MaskedNode)
+    assert_close(result[3:], case.first_step(grads[3:], params[3:]))
+
+    tx = case.build(stats=True)
+    result, state = step(tx, {})
+    assert result == {}
+    assert figures(state)["norm"] == 0
+
+
+class TestNonfinite:
+    @pytest.mark.parametrize("nonfinite", ["propagate", "zero"])
+    @each(EVERYTHING, "global", "global_inf", "leaf", "rms", "agc", "auto", "adagc")
+    def test_the_group_is_replaced(self, case, nonfinite):
+        tx = case.build(nonfinite=nonfinite)
+        update = jax.jit(lambda g, p: tx.update(g, tx.init(p), p))
+        good, fill = array(0.1, 0.2), 0 if nonfinite == "zero" else np.nan
+        by_leaf = case in [CLIPPERS[name] for name in ("leaf", "rms", "agc")]
+        for bad in (np.nan, np.inf):
+            result, state = update([array(bad, 1), good], [array(1, 1)] * 2)
+            np.testing.assert_array_equal(result[0], [fill] * 2)
+            np.testing.assert_array_equal(result[1], good if by_leaf else [fill] * 2)
+            assert figures(state)["nonfinite_steps"] == 1
+
+    @each(CLIPPERS, "clip", "value")
+    def test_elements_clamp_inf_and_keep_nan(self, case):
+        grads = array(np.inf, np.nan, 0.125)
+        kept = clipped(case.build(), grads)
+        zeroed = clipped(case.build(nonfinite="zero"), grads)
+        np.testing.assert_array_equal(kept, [0.5, np.nan, 0.125])
+        np.testing.assert_array_equal(zeroed, [0, 0, 0.125])
+
+    def test_a_bad_weight_spoils_only_its_unit(self):
+        grads, weights = jnp.full((2, 2), 0.25), array([np.inf, 1], [1, 1])
+        result = clipped(oc.adaptive_grad_clip(1.0), grads, weights)
+        np.testing.assert_array_equal(result, [[np.nan, 0.25]] * 2)
+
+    @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+    def test_raise_names_the_first_bad_leaf(self, wrap):
+        update = wrap(oc.adaptive_grad_clip(2.0, nonfinite="raise").update)
+        good = {"a": array(1), "b": array(2), "c": array(3)}
+        bad = good | {"b": array(np.inf), "c": array(np.nan)}
+        with pytest.raises(RuntimeError, match="gradient at 'b' is non-finite"):
+            jax.block_until_ready(update(bad, None, good))
+        with pytest.raises(RuntimeError, match="weight at 'b' is non-finite"):
+            jax.block_until_ready(update(good, None, bad))
+        assert_same_bits(update(good, None, good)[0], good)
+
+
+class TestDerivatives:
+    @each(EVERYTHING)
+    def test_are_the_identity_at_zero(self, case):
+        tx, zero = case.build(), jnp.zeros(2)
+        jacobian = jax.jacrev(lambda g, w: tx.update(g, tx.init(w), w)[0], (0, 1))
+        by_grads, by_weights = jax.jit(jacobian)(zero, zero)
+        np.testing.assert_array_equal(by_grads, np.eye(2))
+        np.testing.assert_array_equal(by_weights, np.zeros((2, 2)))
+
+    @pytest.mark.parametrize(
+        "tx",
+        [
+            oc.clip(4.0),
+            oc.clip_by_global_norm(5.0),
+            oc.clip_by_global_norm(np.inf),
+            oc.clip_by_block_rms(np.inf),
+            oc.adaptive_grad_clip(np.inf),
+        ],
+    )
+    def test_are_the_identity_at_the_limit_and_without_one(self, tx):
+        jacobian = jax.jit(jax.jacrev(lambda g: tx.update(g, None, g)[0]))
+        np.testing.assert_array_equal(jacobian(array(3, 4)), np.eye(2))
+
+    @each(EVERYTHING, "global", "global_3", "global_inf", "rms", "agc", "adagc")
+    def test_match_finite_differences_of_the_reference(self, case):
+        tx, point = case.build(), np.array([[3.0, -4.0, 1.0], [0.5, 1.0, -2.0]])
+        jacobian = jax.jacrev(lambda x: tx.update(x[0], tx.init(x[1]), x[1])[0])
+
+        def oracle(x):
+            return case.first_step([x[0]], [x[1]])[0]
+
+        nudges = 1e-6 * np.eye(6).reshape(6, 2, 3)
+        expected = [(oracle(point + d) - oracle(point - d)) / 2e-6 for d in nudges]
+        actual = jax.jit(jacobian)(point).reshape(3, 6)
+        np.testing.assert_allclose(actual, np.transpose(expected), atol=1e-6)
+
+    @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+    def test_survive_overflow_and_reach_the_limit(self, mode):
+        jacobian = jax.jit(mode(lambda g, c: oc.clip_grad_norm(g, c)[0], (0, 1)))
+        by_grads, by_limit = jacobian(array(3e25, 4e25), 1.0)
+        expected = np.array([[16, -12], [-12, 9]]) / 125e25
+        np.testing.assert_allclose(by_grads, expected, rtol=1e-5)
+        np.testing.assert_allclose(by_limit, [0.6, 0.8], rtol=1e-5)
