@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-library lint docs
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python -m examples.nfnet demo
 
 test: $(VENV)/.installed-examples $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-library: $(VENV)/.installed-test
+	$(PYTEST) --ignore tests/examples $(ARGS)
 
 lint: $(VENV)/.installed-examples $(VENV)/.installed-test $(VENV)/.installed-dev
 	$(BIN)/ruff check .

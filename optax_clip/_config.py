@@ -66,7 +66,7 @@ def _read_value(value: Any) -> Any:
     if _is_list(value):
         return tuple(map(_read_value, value))
     if isinstance(value, Mapping):
-        return {pattern: _read_value(each) for pattern, each in value.items()}
+        return {_read_patterns(key): _read_value(each) for key, each in value.items()}
     if not isinstance(value, str):
         return value
     for number in (int, float):
@@ -93,6 +93,8 @@ def _read_mask(mask: Any) -> Any:
 
 
 def _read(key: str, value: Any) -> Any:
+    if key in ("mask", "specs") and _fold(value) in ("null", "none"):
+        return None
     if key == "mask":
         return _read_mask(value)
     if key == "optimizer" and not hasattr(value, "init"):

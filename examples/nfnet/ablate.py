@@ -54,16 +54,13 @@ class Cell(NamedTuple):
     seed: int
 
 
-def plan(batch_sizes: Sequence[int], seeds: int) -> list[Cell]:
+def plan(batch_sizes: Sequence[int], focus: int, seeds: int) -> list[Cell]:
     """All cells, led by those that carry the conclusion, which get every seed."""
-    small, large = min(batch_sizes), max(batch_sizes)
     pair = ("no clipping", "AGC 0.01")
-    variants = ("no clipping, long warm-up", "AGC 0.01, classifier too")
-    variants += ("AGC 0.01, leaf-wise", "global norm 0.3")
-    leading = [(method, size) for size in (large, small) for method in pair]
-    leading += [(method, large) for method in variants]
+    leading = [(method, size) for size in (focus, min(batch_sizes)) for method in pair]
+    leading.append(("no clipping, long warm-up", focus))
     cells = [Cell(*each, seed) for each in leading for seed in range(seeds)]
-    cells += [Cell(method, large, 0) for method in METHODS]
+    cells += [Cell(method, focus, 0) for method in METHODS]
     cells += [Cell(method, size, 0) for size in batch_sizes for method in _GRID]
     return list(dict.fromkeys(cells))
 
@@ -85,6 +82,7 @@ def ablate(base: Recipe, cells: Iterable[Cell], out: Path) -> list[Record]:
                 result = _run_cell(cell, network, images, gradient, evaluate)
                 seconds = round(time.process_time() - start)
                 run.log({**cell._asdict(), **result, "cpu_seconds": seconds})
+                done.add(cell)
         return run.records()
 
 
@@ -143,7 +141,7 @@ def table(results: Iterable[Record]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def plot(results: Iterable[Record], path: Path) -> None:
+def plot(results: Iterable[Record], focus: int, path: Path) -> None:
     """Lines and bars are means, dots are seeds, and a diverged run counts as 0."""
     scores = {
         cell: [100 * (x or 0) for x in seeds]
@@ -166,8 +164,8 @@ def plot(results: Iterable[Record], path: Path) -> None:
     left.grid(alpha=0.3)
     left.legend()
     for method in reversed(METHODS):
-        if seeds := scores.get((method, sizes[-1]), []):
+        if seeds := scores.get((method, focus), []):
             right.barh(method, statistics.mean(seeds), color="lightsteelblue")
             right.plot(seeds, [method] * len(seeds), "k.")
-    right.set(xlim=(-3, 100), xlabel="test accuracy, %", title=f"Batch {sizes[-1]}")
+    right.set(xlim=(-3, 100), xlabel="test accuracy, %", title=f"Batch {focus}")
     figure.savefig(path, dpi=110)

@@ -176,7 +176,8 @@ def predict(
 
 def ablate(
     out: Path = Path("runs/ablation"),
-    batch_sizes: tuple[int, ...] = (64, 256, 1024),
+    batch_sizes: tuple[int, ...] = (256, 1024, 4096),
+    focus: int = 1024,
     seeds: int = 3,
     epochs: float = PRESETS["narrow"].epochs,
 ) -> int:
@@ -184,21 +185,20 @@ def ablate(
 
     Args:
         out: Gets one line of metrics.jsonl per cell, and ablation.png.
-        batch_sizes: The variants of clipping run at the largest.
+        batch_sizes: Each runs without clipping and with the paper's five thresholds.
+        focus: The batch size at which the other kinds of clipping are compared.
         seeds: For the cells that carry the conclusion. The others get one.
         epochs: The length of each cell.
     """
-    sizes_fit = batch_sizes and all(
-        n > 0 and n % ablation.PART == 0 for n in batch_sizes
-    )
-    if not (sizes_fit and seeds > 0 and epochs > 0):
+    sizes = (*batch_sizes, focus)
+    if min(*sizes, seeds, epochs) <= 0 or any(n % ablation.PART for n in sizes):
         raise UsageError(
-            f"batch_sizes={batch_sizes} must be multiples of {ablation.PART}, and "
-            f"seeds={seeds} and epochs={epochs} positive."
+            f"batch_sizes={batch_sizes} and focus={focus} must be multiples of "
+            f"{ablation.PART}, and seeds={seeds} and epochs={epochs} positive."
         )
     base = dataclasses.replace(PRESETS["narrow"], epochs=epochs, warmup_epochs=0)
-    results = ablation.ablate(base, ablation.plan(batch_sizes, seeds), out)
-    ablation.plot(results, out / "ablation.png")
+    results = ablation.ablate(base, ablation.plan(sizes, focus, seeds), out)
+    ablation.plot(results, focus, out / "ablation.png")
     print(f"{ablation.table(results)}\nThe plot is {out / 'ablation.png'}.")
     return 0
 

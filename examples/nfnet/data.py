@@ -35,9 +35,10 @@ class Split:
     def fingerprint(self) -> str:
         """Changes when an image is added, removed, renamed or relabelled."""
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
-        for item in self.images:
-            is_file = isinstance(item, str)
-            digest.update(os.fsencode(Path(item).name) if is_file else bytes(item))
+        if isinstance(self.images, np.ndarray):
+            digest.update(self.images.tobytes())
+        else:
+            digest.update(os.fsencode("/".join(map(os.path.basename, self.images))))
         return f"{len(self)} images, sha256 {digest.hexdigest()[:16]}"
 
 
@@ -212,4 +213,6 @@ def read_image(path: str | Path, channels: int) -> Image.Image:
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("L" if channels == 1 else "RGB")
     except Exception as error:  # Pillow's decoders raise errors of many types.
-        raise UnreadableImage(f"{path}: {error}") from error
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = "not an image" if is_unknown else error
+        raise UnreadableImage(f"{path}: {reason}") from error

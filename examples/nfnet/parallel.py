@@ -77,7 +77,7 @@ class Devices:
         parts: int,
     ) -> Callable[[State, Batch], tuple[State, Metrics]]:
         """A function from a state like `state` and this host's batch to the next."""
-        apply = functools.partial(
+        apply: Callable[..., Any] = functools.partial(
             update, optimizer, network.recipe.ema_decay, parts=parts
         )
         gradient: Callable[..., Any]
@@ -90,7 +90,7 @@ class Devices:
             shape: tuple[int, ...] = (parts, self.per_host, 1, -1)
         else:
             shardings = jax.tree.map(self.sharding, state)
-            whole = NamedSharding(self._mesh, P())
+            whole: Any = NamedSharding(self._mesh, P())
             gradient = jax.jit(
                 network.gradient, out_shardings=Gradient(whole, shardings.params)
             )

@@ -32,7 +32,7 @@ _MODULES = {
 }
 
 
-def timm_name(path: tuple[str | int, ...], arch: Architecture) -> str:
+def timm_name(path: tuple[Any, ...], arch: Architecture) -> str:
     """timm's key for the parameter at `path` in an `NFNet`."""
     blocks = [f"{s}.{j}" for s, depth in enumerate(arch.depths) for j in range(depth)]
     leaf = "weight" if path[-1] == "kernel" else path[-1]

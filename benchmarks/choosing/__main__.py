@@ -1,0 +1,55 @@
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from benchmarks.choosing import report, study
+from examples.common.run import Run, UsageError
+
+
+def choosing(
+    out: Path = Path("runs/choosing"),
+    plot: Path | None = None,
+    steps: int = 600,
+    train: bool = True,
+) -> None:
+    """Compare the clippers on three models, clean and with faults, or resume that.
+
+    Args:
+        out: Gets one line of metrics.jsonl per training run.
+        plot: Where the plot goes. By default, choosing.png in `out`.
+        steps: The length of each training run.
+        train: Without it, only report the finished study in `out`.
+    """
+    if steps < 1:
+        raise UsageError(f"steps={steps} must be positive.")
+    if train:
+        study.run_study(out, steps)
+    run, plot = Run(out), plot or out / "choosing.png"
+    settings, records = run.settings(), run.records()
+    try:
+        losses = study.read_losses(records)
+        tables = (report.candidate_table, report.loss_table, report.goal_table)
+        print(*(table(losses) for table in tables), sep="\n\n")
+    except KeyError as error:
+        raise UsageError(f"{out} is not a finished study: it lacks {error}.") from None
+    report.plot(losses, plot)
+    minutes = sum(record["cpu_seconds"] for record in records) / 60
+    print(
+        f"\n{len(records)} runs took {minutes:.0f} CPU minutes, with Python "
+        f"{settings['python']} and JAX {settings['jax']}. The plot is {plot}."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        tyro.cli(choosing, prog="python -m benchmarks.choosing", args=argv)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Times our clippers beside Optax's: `python -m benchmarks.speed --help`."""

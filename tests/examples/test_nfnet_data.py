@@ -1,0 +1,269 @@
+"""Folders, Fashion-MNIST's download, augmentation and the Grain pipelines."""
+
+import dataclasses
+import gzip
+import hashlib
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from examples.common.run import UsageError
+from examples.nfnet import augment, batches, data
+from examples.nfnet.augment import NO_AUGMENTATION, OPERATIONS, Augmentation
+from examples.nfnet.recipe import PRESETS
+from tests.examples.nfnet_helpers import TINY, write_folder
+
+PLAIN = dataclasses.replace(PRESETS["small"], batch_size=4)
+RGB = dataclasses.replace(PRESETS["F0"], batch_size=4, train_size=8, test_size=8)
+
+
+def test_a_messy_folder(tmp_path):
+    for split, form in [("train", "NFC"), ("validation", "NFD")]:
+        folder = tmp_path / split / unicodedata.normalize(form, "crème brûlée")
+        (folder / "more [1]").mkdir(parents=True)
+        grey = Image.new("RGB", (9, 7), (100, 100, 100))
+        grey.save(folder / "a.JPEG")
+        grey.save(folder / "more [1]" / "é b.jpg")
+        grey.save(folder / "png.JPEG", "PNG")
+        grey.convert("L").save(folder / "grey.jpeg")
+        grey.convert("CMYK").save(folder / "cmyk.jpg")
+        grey.convert("RGBA").save(folder / "rgba.png")
+        grey.quantize().save(folder / "palette.gif")
+        Image.fromarray(np.full((7, 9), 100 * 257, np.uint16)).save(folder / "16.png")
+        exif = Image.Exif()
+        exif[0x0112] = 6  # Stored on its side.
+        grey.resize((7, 9)).save(folder / "turned.jpg", exif=exif)
+        for stray in ("._a.JPEG", ".DS_Store", "Thumbs.db", "notes.txt", "../list.csv"):
+            (folder / stray).write_text("stray")
+        for hidden in (folder / ".thumbnails", folder.parent / "__MACOSX"):
+            hidden.mkdir()
+            grey.save(hidden / "a.jpg")
+    for split in data.load(str(tmp_path)):
+        assert (split.classes, len(split)) == (("crème brûlée",), 9)
+        for index in range(9):
+            pixels = np.asarray(split.read(index, 3))
+            np.testing.assert_allclose(pixels, np.full((7, 9, 3), 100), atol=2)
+
+
+def test_transparency_becomes_white(tmp_path):
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "a.png")
+    assert (
+        np.asarray(data.read_image(tmp_path / "a.png", 1)).tolist() == [[255] * 2] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("remove", "cause"),
+    [
+        ("*", "must hold train/ and val/"),
+        ("train/*", "train has no class folders"),
+        ("val/red/*", "red holds no images"),
+        ("val/red", r"Only in train: \['red'\]. Only in val: \[\]"),
+    ],
+)
+def test_bad_folders_are_named(tmp_path, remove, cause):
+    for path in [*write_folder(tmp_path).glob(remove)]:
+        (shutil.rmtree if path.is_dir() else type(path).unlink)(path)
+    with pytest.raises(UsageError, match=cause):
+        data.load(str(tmp_path))
+
+
+def test_unreadable_images_are_replaced_in_training_and_named(tmp_path):
+    write_folder(tmp_path)
+    broken = tmp_path / "train/red/0.JPEG"
+    broken.write_bytes(broken.read_bytes()[:-40])
+    split, _ = data.load(str(tmp_path))
+    recipe = dataclasses.replace(RGB, augment=NO_AUGMENTATION, batch_size=16)
+    ((batch, skipped),) = batches.training_batches(split, recipe, range(1))
+    assert {message.split(":")[0] for message in skipped} == {str(broken)}
+    assert (batch.images[:, 0, 0].argmax(1) == 2 - 2 * batch.labels[:, 0]).all()
+
+    for path in split.images:
+        broken.replace(path)
+        broken.write_text("")
+    with pytest.raises(UsageError, match="No training image is readable"):
+        list(batches.training_batches(split, recipe, range(1)))
+
+
+@pytest.fixture
+def publisher(tmp_path, monkeypatch):
+    """A folder in place of the publisher's site, with two images per split."""
+    files = {
+        "images-idx3": bytes(16) + bytes([7]) * 1568,
+        "labels-idx1": bytes(8) + b"\3\4",
+    }
+    for prefix in ("train", "t10k"):
+        for kind, content in files.items():
+            name = f"{prefix}-{kind}-ubyte.gz"
+            (tmp_path / name).write_bytes(gzip.compress(content))
+            checksum = hashlib.sha256(content).hexdigest()
+            monkeypatch.setitem(data.FASHION_SHA256, name, checksum)
+    monkeypatch.setattr(data, "FASHION_URL", tmp_path.as_uri())
+    monkeypatch.setattr(data, "FASHION_DEBIAN", tmp_path / "not installed")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path
+
+
+def test_fashion_mnist_is_downloaded_once(publisher):
+    data.load("fashion_mnist")
+    for path in publisher.glob("*.gz"):
+        path.unlink()
+    train, _ = data.load("fashion_mnist")
+    np.testing.assert_array_equal(train.images, np.full((2, 28, 28), 7))
+    assert train.labels.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (gzip.compress(b"other"), "checksum"),
+        (b"<html>", "checksum"),
+        (None, "download"),
+    ],
+    ids=["other", "html", "absent"],
+)
+def test_a_bad_download_is_not_kept(publisher, content, cause):
+    path = publisher / "train-images-idx3-ubyte.gz"
+    path.write_bytes(content) if content else path.unlink()
+    with pytest.raises(UsageError, match=cause):
+        data.load("fashion_mnist")
+    assert not (publisher / "cache").exists()
+
+
+@pytest.mark.skipif(not data.FASHION_DEBIAN.exists(), reason="needs Debian's package")
+def test_debians_fashion_mnist():
+    train, test = data.load("fashion_mnist")
+    assert np.bincount(train.labels).tolist() == [6000] * 10
+    assert test.images.shape == (10_000, 28, 28)
+
+
+def numbered(count):
+    """Image i has the label i and the grey level i."""
+    levels = np.arange(count, dtype=np.uint8)
+    images = np.tile(levels[:, None, None], (1, 8, 8))
+    return data.Split(images, np.arange(count), tuple(map(str, levels)))
+
+
+def joined(loaded):
+    return batches.Batch(
+        *map(np.concatenate, zip(*(b for b, _ in loaded), strict=True))
+    )
+
+
+def test_each_epoch_shows_every_image_once_in_a_new_order():
+    labels = joined(batches.training_batches(numbered(10), PLAIN, range(5))).labels
+    first, second = labels.reshape(2, 10).tolist()
+    assert sorted(first) == sorted(second) == [*range(10)]
+    assert first != second
+
+
+def test_the_fast_path_is_the_slow_one(monkeypatch):
+    fast = joined(batches.training_batches(numbered(10), PLAIN, range(1, 4)))
+    monkeypatch.setattr(batches, "_needs_no_work", lambda *_: False)
+    slow = joined(batches.training_batches(numbered(10), PLAIN, range(1, 4)))
+    for a, b in zip(fast, slow, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_batches_depend_on_neither_start_nor_hosts_nor_workers():
+    split, load = numbered(200), batches.training_batches
+    recipe = dataclasses.replace(TINY, augment=Augmentation())
+    whole = joined(list(load(split, recipe, range(4)))[2:])
+    for host in range(2):
+        share = joined(
+            load(split, recipe, range(2, 4), host=host, hosts=2, workers=host)
+        )
+        for a, b in zip(share, whole, strict=True):
+            np.testing.assert_array_equal(a, b[host::2])
+
+
+def test_evaluation_shows_every_image_once_over_hosts():
+    hosts = [
+        joined(batches.evaluation_batches(numbered(11), PLAIN, 4, host=host, hosts=2))
+        for host in range(2)
+    ]
+    assert [len(batch.images) for batch in hosts] == [6, 6]
+    seen = [label for batch in hosts for label in batch.labels[batch.shares > 0]]
+    assert sorted(seen) == [*range(11)]
+
+
+def test_mixing_uses_each_source_once_and_labels_by_share():
+    mixing = Augmentation(randaugment_layers=0)
+    recipe = dataclasses.replace(PLAIN, augment=mixing, batch_size=120)
+    batch = joined(batches.training_batches(numbered(240), recipe, range(1)))
+    assert sorted(batch.labels.ravel()) == [*range(240)]
+    np.testing.assert_allclose(
+        batch.images.mean((1, 2, 3)), (batch.labels * batch.shares).sum(1), atol=0.501
+    )
+    levels = np.array([len(np.unique(image)) for image in batch.images])
+    assert (levels[::2] == 1).all()  # MixUp
+    assert (levels[1::2] == 2).mean() > 0.9  # CutMix
+    # Beta(0.2, 0.2) has a standard deviation of 0.42, and a uniform one 0.29.
+    assert batch.shares[::2, 0].std() == pytest.approx(0.42, abs=0.05)
+
+
+def test_crops_keep_their_bounds():
+    rng = np.random.default_rng(0)
+    boxes = np.array([augment.random_box(500, 375, 192, 0.1, rng) for _ in range(500)])
+    assert (boxes >= 0).all()
+    assert (boxes[:, 2:] <= (500, 375)).all()
+    width, height = (boxes[:, 2:] - boxes[:, :2]).T
+    assert 0.099 < (width * height).min() / (500 * 375) < 0.11
+    assert 0.74 < (width / height).min() < 0.77 < 1.3 < (width / height).max() < 1.34
+    assert augment.random_box(7000, 70, 192, 0.1, rng) == (3470, 5, 3530, 65)
+
+
+def test_half_are_flipped():
+    image, rng = Image.fromarray(np.uint8([[0, 9], [0, 9]])), np.random.default_rng(0)
+    flip = dataclasses.replace(NO_AUGMENTATION, flip=True)
+    corners = [
+        augment.training_view([image], 2, flip, 0, rng)[0][0, 0, 0] for _ in range(200)
+    ]
+    assert np.mean(corners) == pytest.approx(4.5, abs=1)
+
+
+def test_evaluation_squashes_then_crops():
+    ramp = np.tile(np.arange(240, dtype=np.uint8), (10, 1))
+    pixels = augment.evaluation_view(Image.fromarray(ramp), 8, 4)
+    expected = np.tile(np.arange(49.5, 200, 20), (8, 1))
+    np.testing.assert_allclose(pixels[..., 0], expected, atol=1)
+
+
+PIXELS = np.random.default_rng(0).integers(50, 200, (128, 128, 3))
+
+
+def operate(name, m, pixels=PIXELS):
+    image = Image.fromarray(pixels.astype(np.uint8))
+    return np.asarray(OPERATIONS[name](image, m, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "expected"),
+    [
+        ("invert", 0.5, 255 - PIXELS),
+        ("posterise", 0.5, PIXELS // 64 * 64),
+        ("solarise", 0.5, np.where(PIXELS >= 128, 255 - PIXELS, PIXELS)),
+        ("solarise", 1.5, PIXELS),
+        ("solarise_add", 1.5, np.where(PIXELS < 128, PIXELS + 165, PIXELS)),
+        ("brightness", 1.0, 1.9 * PIXELS),
+        ("contrast", 1.0, 64 + 1.9 * (PIXELS - 64)),
+        ("colour", 0.5, PIXELS),
+    ],
+)
+def test_pointwise_operations(name, m, expected):
+    np.testing.assert_allclose(operate(name, m), np.clip(expected, 0, 255), atol=1.01)
+
+
+def test_translation_fills_with_grey():
+    for name, axis in [("translate_x", 0), ("translate_y", 1)]:
+        assert (operate(name, 0.5) == 128).all((axis, 2)).sum() == 50
+
+
+def test_all_sixteen_operations_change_colour_and_take_grey():
+    assert len(OPERATIONS) == 16
+    for name in OPERATIONS:
+        assert (operate(name, 0.7) != PIXELS).any(), name
+        assert operate(name, 3.0, PIXELS[..., 0]).shape == (128, 128)

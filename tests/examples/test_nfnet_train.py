@@ -1,0 +1,316 @@
+"""Whole runs of a tiny network, through the command line."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from examples.common.run import Run
+from examples.nfnet import ablate, classifier, cli
+from examples.nfnet.checkpoint import Checkpoints
+from examples.nfnet.parallel import Devices
+from examples.nfnet.recipe import PRESETS, Recipe, make_optimizer
+from examples.nfnet.step import Network
+from tests.examples.nfnet_helpers import (
+    TINY,
+    TINY_MODEL,
+    flags,
+    timm_tensors_for,
+    write_folder,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+ROOT = Path(__file__).parents[2]
+STEPS = 22
+
+
+def command(out, extra="", recipe=TINY):
+    return ["train", *flags(recipe), "--out", str(out), *extra.split()]
+
+
+def train(out, extra="--devices 2", recipe=TINY):
+    return cli.main(command(out, extra, recipe))
+
+
+def column(out, name="loss"):
+    return np.array([record[name] for record in Run(out).records()], float)
+
+
+def latest_state(out, devices=None):
+    optimizer = make_optimizer(TINY, lambda step: 0.0)
+    shapes = jax.eval_shape(lambda: Network(TINY, 10).init(optimizer))
+    return Checkpoints(out, devices or Devices("jit", 1), writes=False).restore(shapes)[
+        0
+    ]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.json*")}
+
+
+def assert_follows(out, reference):
+    for name in ("loss", "clip/norm"):
+        np.testing.assert_allclose(
+            column(out, name), column(reference, name), rtol=1e-3
+        )
+    last, expected = Run(out).records()[-1], Run(reference).records()[-1]
+    assert last["images"] == 360
+    assert last["ema_nll"] == pytest.approx(expected["ema_nll"], rel=1e-4)
+
+
+@contextlib.contextmanager
+def process(arguments, **environment):
+    environment |= {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+    child = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment)
+    try:
+        yield child
+    finally:
+        child.kill()
+        child.wait()
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory, quick_compiler):
+    out = tmp_path_factory.mktemp("single")
+    assert train(out, "--parallel jit --devices 1") == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, quick_compiler):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert train(out, "--devices 2 --checkpoint-every 12") == 0
+    return out
+
+
+def test_a_run_learns_clips_logs_and_plots(single):
+    assert column(single, "step").tolist() == [*range(1, STEPS + 1)]
+    assert Run(single).records()[-1]["nll"] < 0.97 * np.log(10)
+    assert 0 < column(single, "clip/clipped_fraction").max() < 1
+    assert (single / "plot.png").stat().st_size > 0
+
+
+def test_pmap_follows_one_device(unbroken, single):
+    assert_follows(unbroken, single)
+
+
+def test_jit_with_accumulation_follows_one_device(tmp_path, single):
+    assert train(tmp_path, "--parallel jit --devices 2 --accumulate 2") == 0
+    assert_follows(tmp_path, single)
+
+
+def test_fsdp_follows_one_device_with_a_split_state(tmp_path, single, monkeypatch):
+    saved, save = [], Checkpoints.save
+    monkeypatch.setattr(Checkpoints, "save", lambda *a: (saved.append(a[1]), save(*a)))
+    assert train(tmp_path, "--parallel fsdp --devices 4") == 0
+    assert_follows(tmp_path, single)
+    kernels = [x for x in jax.tree.leaves(saved[-1]) if x.ndim == 4]
+    assert len(kernels) == 3 * 7  # Weights, their average, and momentum.
+    assert all(x.addressable_shards[0].data.size == x.size // 4 for x in kernels)
+
+
+def test_a_run_resumes_on_other_devices(tmp_path, unbroken, single, capsys):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(out / "checkpoints" / str(STEPS))
+    assert train(out, "--parallel fsdp --devices 4") == 0
+    assert "at step 12" in capsys.readouterr().err
+    assert_follows(out, single)
+
+
+def test_a_killed_run_ends_bit_for_bit(tmp_path, unbroken, capsys):
+    arguments = ["-m", "examples.nfnet", *command(tmp_path, "--checkpoint-every 1")]
+    with process(arguments) as child:
+        deadline = time.monotonic() + 600
+        # The worst moment: while the checkpoint of step 3 or later is half written.
+        while not any(tmp_path.glob("checkpoints/[3-9].*tmp*")):
+            assert child.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+    assert len(column(tmp_path)) < STEPS
+    assert train(tmp_path) == 0
+    assert "Resuming" in capsys.readouterr().err
+    assert Run(tmp_path).records() == Run(unbroken).records()
+    chex.assert_trees_all_equal(latest_state(tmp_path), latest_state(unbroken))
+
+
+# Gloo binds to the address of the host's name, and JAX has no setting for that.
+ON_LOOPBACK = """
+import functools, sys
+from jaxlib import _jax
+from examples.nfnet import cli
+_jax.make_gloo_tcp_collectives = functools.partial(
+    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+)
+sys.exit(cli.main())
+"""
+
+
+def test_two_hosts_follow_one_device(tmp_path, single):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        children = []
+        for host in range(2):
+            cluster = f"--coordinator {address} --hosts 2 --host {host}"
+            arguments = ["-c", ON_LOOPBACK, *command(tmp_path, cluster)]
+            child = process(arguments, JAX_COORDINATOR_BIND_ADDRESS=address)
+            children.append(stack.enter_context(child))
+        assert [child.wait(600) for child in children] == [0, 0]
+    assert_follows(tmp_path, single)
+    chex.assert_trees_all_close(
+        latest_state(tmp_path).params, latest_state(single).params, atol=1e-3
+    )
+
+
+def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
+    before = contents(unbroken)
+    assert train(unbroken) == 0
+    assert f"after {STEPS} steps" in capsys.readouterr().out
+    assert train(unbroken, recipe=dataclasses.replace(TINY, seed=1)) == 2
+    assert "seed: 0 -> 1" in capsys.readouterr().err
+    assert contents(unbroken) == before
+
+
+def test_a_diverged_run_stops_and_keeps_a_good_checkpoint(tmp_path, capsys):
+    recipe = dataclasses.replace(TINY, clip="none", base_rate=1e4)
+    assert train(tmp_path, "--devices 2 --checkpoint-every 1", recipe) == 1
+    losses = column(tmp_path)
+    assert np.isnan(losses).tolist() == [False] * (len(losses) - 1) + [True]
+    kept = max(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
+    said = capsys.readouterr().out
+    assert f"Diverged at step {len(losses)}" in said
+    assert f"checkpoint, of step {kept}," in said
+    assert losses[kept] < 25 < np.nanmin(losses[kept + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ("--devices 3", "batch_size=32 does not divide among 3 devices"),
+        ("--devices 2 --accumulate 5", "accumulate=5"),
+        ("--devices 9", "this host has 8"),
+        ("--data nowhere", "'nowhere' is not a folder"),
+        ("--batch-size 1024", "make 0 steps"),
+        ("--clip-exclude haed", "haed"),
+        ("--hosts 2", "go together"),
+        ("--init-from a.safetensors", "needs RGB"),
+    ],
+)
+def test_bad_runs_are_refused_before_anything_is_written(
+    tmp_path, capsys, extra, cause
+):
+    assert train(tmp_path / "run", extra) == 2
+    assert cause in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_preset_sets_the_defaults_and_flags_change_them(monkeypatch):
+    seen = []
+    outcome = cli.training.Outcome([], False, "")
+    monkeypatch.setattr(cli.training, "train", lambda r, _: seen.append(r) or outcome)
+    cli.main(["train"])
+    cli.main(["train", "--seed", "3", "--preset", "F5"])
+    assert seen == [PRESETS["small"], dataclasses.replace(PRESETS["F5"], seed=3)]
+
+
+def test_fine_tuning_on_a_folder_then_evaluate_and_predict(tmp_path, capsys):
+    folder, out = write_folder(tmp_path / "my photos"), tmp_path / "run"
+    broken = [folder / split / "red" / "broken.jpg" for split in ("train", "val")]
+    for path in broken:
+        path.write_text("not an image")
+    tensors = timm_tensors_for(TINY_MODEL, 7)
+    safetensors.numpy.save_file(tensors, tmp_path / "w.safetensors")
+    recipe = dataclasses.replace(
+        TINY,
+        data=str(folder),
+        init_from=str(tmp_path / "w.safetensors"),
+        augment=PRESETS["small"].augment,
+        pixel_mean=(0.5,) * 3,
+        pixel_std=(0.25,) * 3,
+        batch_size=8,
+        epochs=8,
+    )
+    assert train(out, recipe=recipe) == 0
+    said = capsys.readouterr()
+    assert all(said.err.count(str(path)) == 1 for path in broken)
+    assert "Unreadable images skipped: 2." in said.out
+
+    assert cli.main(["evaluate", str(out), "--data", str(folder), "--ema"]) == 0
+    assert "top-1 100.00%, top-5 100.00% on 6 images" in capsys.readouterr().out
+    assert (
+        cli.main(["predict", str(out), str(broken[1]), f"{folder}/val/red/0.JPEG"]) == 1
+    )
+    assert "0.JPEG: red" in capsys.readouterr().out
+    assert cli.main(["evaluate", str(out), "--data", "digits"]) == 2
+    assert "digits has 10 classes" in capsys.readouterr().err
+
+    shutil.rmtree(out / "checkpoints" / "17")
+    start = classifier.load(str(out), classifier.Loading(), Devices("jit", 1)).params
+    np.testing.assert_array_equal(start["stem"][0]["bias"], tensors["stem.conv1.bias"])
+    assert start["head"]["kernel"].shape == (16, 2)
+
+
+def test_the_demo_shows_both_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(PRESETS, "small", TINY)
+    monkeypatch.setattr(cli.training, "Devices", lambda mode, _: Devices(mode, 2))
+    assert cli.main(["demo", "--out", str(tmp_path), "--epochs", "0.5"]) == 0
+    assert capsys.readouterr().out.count("Held-out top-1") == 2
+    agc, none = (column(out) for out in sorted(tmp_path.glob("runs-*/*")))
+    assert agc[0] == none[0]
+    assert agc[-1] != none[-1]
+    assert (tmp_path / "demo.png").exists()
+
+
+def test_the_ablation_resumes_cell_by_cell(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(PRESETS, "narrow", TINY)
+    cells = [
+        ablate.Cell("AGC 0.01", 128, 0),
+        ablate.Cell("no clipping", 64, 0),
+    ]
+    arguments = ["ablate", "--out", str(tmp_path), "--epochs", "0.5", "--focus", "128"]
+    for count in (1, 2):
+        monkeypatch.setattr(ablate, "plan", lambda *_, count=count: cells[:count])
+        assert cli.main(arguments) == 0
+    first, second = Run(tmp_path).records()
+    assert (first["steps"], second["steps"]) == (5, 11)
+    row = f"| no clipping | {100 * second['top1']:.1f} |  |"
+    assert row in capsys.readouterr().out
+    assert (tmp_path / "ablation.png").exists()
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A run of the first release, with its checkpoint of step 12 and its whole log.
+
+    Every later release must read it, so never write it again.
+    """
+    shutil.unpack_archive(Path(__file__).parent / "fixtures/nfnet_run_v1.zip", tmp_path)
+    return tmp_path, Recipe.from_json(Run(tmp_path).settings() | {"data": "digits"})
+
+
+def test_a_released_checkpoint_still_loads_and_resumes(released, capsys):
+    out, recipe = released
+    top1, losses = Run(out).records()[11]["top1"], column(out)
+    assert cli.main(["evaluate", str(out), "--data", "digits"]) == 0
+    assert f"top-1 {top1:.2%}" in capsys.readouterr().out
+    assert train(out, recipe=recipe) == 0
+    assert "at step 12" in capsys.readouterr().err
+    np.testing.assert_allclose(column(out), losses, rtol=1e-3)
+
+
+def test_a_later_format_is_refused(released, capsys):
+    out, recipe = released
+    (out / "checkpoints/12/notes/metadata").write_text('{"format": 2}')
+    assert train(out, recipe=recipe) == 2
+    assert "has format 2" in capsys.readouterr().err

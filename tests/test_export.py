@@ -1,0 +1,57 @@
+"""Lowering for accelerators, and running on one where there is one."""
+
+import jax
+import pytest
+
+from tests.helpers import TRANSFORMATIONS, assert_close, each, figures, random_tree, step
+
+GRADS, PARAMS = random_tree(0), random_tree(1)
+
+
+def expected(case, grads):
+    return case.first_step(jax.tree.leaves(grads), jax.tree.leaves(PARAMS))
+
+
+@each(TRANSFORMATIONS)
+def test_exports_for_every_platform_and_runs_after_serialising(case):
+    tx = case.build(stats=True)
+    state = tx.init(PARAMS)
+    if hasattr(state, "inner_state"):  # Optax's own states are not registered.
+        state = state._replace(inner_state=None)
+    export = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])
+    revived = jax.export.deserialize(export(GRADS, state, PARAMS).serialize())
+    result, state = revived.call(GRADS, state, PARAMS)
+    assert_close(result, expected(case, GRADS))
+    assert figures(state)["norm"] > 0
+
+
+@each(TRANSFORMATIONS)
+def test_accelerators_get_no_branch(case):
+    tx = case.build(stats=True)
+    traced = jax.jit(tx.update).trace(GRADS, tx.init(PARAMS), PARAMS)
+    # A `case` with two regions or more; a choice of platform leaves only one.
+    assert "}, {" not in traced.lower(lowering_platforms=["cuda"]).as_text()
+    if case is TRANSFORMATIONS["global"]:
+        assert "}, {" in traced.lower(lowering_platforms=["cpu"]).as_text()
+
+
+@each(TRANSFORMATIONS, "global", "agc")
+def test_the_accelerators_code_gives_the_same_result_on_a_cpu(case, monkeypatch):
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args)
+    )
+    # Paths of its own keep these traces apart from those that other tests share.
+    huge = jax.tree.map(lambda g: g * 1e30, GRADS)
+    for grads in (GRADS, huge):
+        result, _ = step(case.build(), {"portable": grads}, {"portable": PARAMS})
+        assert_close(result, expected(case, grads))
+
+
+@pytest.mark.accelerator
+@each(TRANSFORMATIONS)
+def test_on_an_accelerator(case):
+    for scale in (1e-3, 1, 3e37):
+        grads = jax.tree.map(lambda g, scale=scale: g * scale, GRADS)
+        result, _ = step(case.build(), grads, PARAMS)
+        assert {d.platform for d in result["dense"].devices()} != {"cpu"}
+        assert_close(result, expected(case, grads))

@@ -1,0 +1,179 @@
+"""Limits from history: each rule over a long trace, and each of its traps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_clip as oc
+from tests import reference
+from tests.helpers import assert_same_bits, figures
+
+
+def spiky(steps, leaves=1):
+    """Noisy norms that drift down, with a spike now and then."""
+    rng = np.random.default_rng(0)
+    norms = np.exp(rng.normal(0, 0.1, (steps, leaves)) - np.arange(steps)[:, None] / 1e3)
+    spikes = rng.random(norms.shape) < 0.02
+    return (norms * np.where(spikes, 10 ** rng.uniform(0.5, 6, norms.shape), 1)).astype("f")
+
+
+def follow(tx, norms, losses=None):
+    """Feeds `tx` one leaf per column. Returns its outputs, metrics and last state."""
+    norms = np.asarray(norms, np.float32).reshape(len(norms), -1)
+
+    def body(state, inputs):
+        extra = {} if losses is None else {"value": inputs[1]}
+        result, state = tx.update(list(inputs[0]), state, **extra)
+        return state, (jnp.stack(result), state.clip_metrics)
+
+    state, (results, record) = jax.lax.scan(body, tx.init(list(norms[0])), (norms, losses))
+    return np.asarray(results).squeeze(), figures({"clip_metrics": record}), state
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oc.auto_clip(window=8),
+        oc.zclip(warmup_steps=4, max_norm=None),
+        oc.adagc(warmup_steps=4),
+        oc.skip_bad_steps(optax.identity(), window=8),
+    ],
+    ids=["auto", "zclip", "adagc", "skip"],
+)
+class TestEveryHistory:
+    def test_nonfinite_and_zero_norms_leave_no_trace(self, tx):
+        clean = spiky(20)
+        dirty = np.insert(clean, [0, 1, 2, 9, 9, 9], [[np.nan], [0], [np.inf]] * 2, 0)
+        (want, _, want_state), (got, _, got_state) = follow(tx, clean), follow(tx, dirty)
+        np.testing.assert_array_equal(got[np.isin(dirty[:, 0], clean)], want)
+        assert_same_bits(got_state.history, want_state.history)
+
+    def test_huge_norms_leave_it_finite(self, tx):
+        results, _, state = follow(tx, [[3e38, 3e38], [1, 1], [1e30, 1]] * 4)
+        assert np.isfinite(results).all()
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.history))
+
+
+class TestAutoClip:
+    def test_a_worked_example_in_which_empty_slots_do_not_count(self):
+        _, metrics, _ = follow(oc.auto_clip(), [1, 3, 2, 100])
+        np.testing.assert_allclose(metrics["limit"], [1, 1.2, 1.2, 1.3], 1e-6)
+
+    @pytest.mark.parametrize("percentile", [0, 10, 62.5, 100])
+    def test_follows_its_rule_past_the_end_of_the_window(self, percentile):
+        norms = spiky(600)[:, 0]
+        results, metrics, _ = follow(oc.auto_clip(percentile, window=50), norms)
+        limits = reference.auto_clip_limits(norms, percentile, 50)
+        np.testing.assert_allclose(metrics["limit"], limits, 1e-5)
+        np.testing.assert_allclose(results, np.minimum(norms, limits), 1e-5)
+
+
+class TestZClip:
+    def test_a_worked_example(self):
+        results, _, state = follow(oc.zclip(warmup_steps=2, max_norm=None), [0.9, 1.1, 2])
+        running = state.history["running"]
+        actual = [results[-1], running["mean"], running["std"] ** 2]
+        np.testing.assert_allclose(actual, [1.0625006, 1.0018750, 0.00981026], 2e-6)
+
+    @pytest.mark.parametrize("max_norm", [1.0, np.inf])
+    def test_follows_its_rule(self, max_norm):
+        norms = spiky(1000)[:, 0]
+        results, _, _ = follow(oc.zclip(max_norm=max_norm), norms)
+        limits = reference.zclip_limits(norms.astype(float), max_norm=max_norm)
+        np.testing.assert_allclose(results, np.minimum(norms, limits), 1e-4)
+
+    def test_the_limit_can_rise_from_zero_variance(self):
+        results, _, _ = follow(oc.zclip(max_norm=None), [1] * 40 + [5] * 30 + [500])
+        np.testing.assert_allclose(results, [1] * 65 + [5] * 6, 1e-5)
+
+
+class TestAdaGC:
+    def test_follows_its_rule(self):
+        norms = spiky(1000, 3) * np.float32([1, 0.1, 3])
+        results, _, _ = follow(oc.adagc(), norms)
+        np.testing.assert_allclose(results, reference.adagc_norms(norms.astype(float)), 1e-4)
+
+    def test_a_zero_gradient_in_warm_up_does_not_silence_a_leaf(self):
+        norms = [[0, 0, 0.5], [0, 0.25, 0.5], [0.25, 0.25, 0.5], [9, 0.25, 0.5]]
+        results, _, _ = follow(oc.adagc(warmup_steps=2), norms)
+        np.testing.assert_allclose(results[2:], [[0.25, 0.25, 0.5], [0.26, 0.25, 0.5]], 1e-6)
+
+    def test_a_leaf_recovers_from_a_tiny_gradient(self):
+        results, _, _ = follow(oc.adagc(warmup_steps=2), [1e-8] + [0.5] * 30)
+        assert results[26] < 1e-7
+        np.testing.assert_array_equal(results[27:], 0.5)
+
+    def test_after_warm_up_nan_stays_in_its_leaf(self):
+        norms = [[0.5, 0.5], [np.nan, 0.5], [0.5, 0.5]]
+        np.testing.assert_array_equal(follow(oc.adagc(warmup_steps=1), norms)[0], norms)
+
+    def test_leaves_keep_their_own_history_when_one_is_missing(self):
+        tx = oc.adagc(warmup_steps=1)
+        grads = [jnp.full(4, 0.25), jnp.full(1, 0.125)]
+        _, state = tx.update(grads, tx.init(grads))
+        result, _ = tx.update([None, jnp.ones(1)], state)
+        assert result[1] == pytest.approx(0.13)
+
+
+class TestSkip:
+    def skipped(self, norms, losses=None, **options):
+        tx = oc.skip_bad_steps(optax.identity(), **options)
+        results, metrics, _ = follow(tx, norms, losses)
+        np.testing.assert_array_equal(results, np.where(metrics["skipped"], 0, norms))
+        # A run that keeps skipping shows in this count.
+        np.testing.assert_array_equal(metrics["skipped_steps"], metrics["skipped"].cumsum())
+        return np.flatnonzero(metrics["skipped"]).tolist()
+
+    def test_follows_its_rule_for_norms_and_losses(self):
+        norms, losses = spiky(1000, 2).T
+        norms[[5, 500]], losses = np.nan, losses - 2
+        losses[300] = np.inf
+        by_norm, by_loss = (np.flatnonzero(reference.skipped(x)) for x in (norms, losses))
+        assert len(by_norm) > 10
+        assert self.skipped(norms) == by_norm.tolist()
+        assert self.skipped(norms, losses) == sorted({*by_norm, *by_loss})
+
+    def test_the_spike_test_starts_at_half_a_window(self):
+        assert self.skipped(np.float32([1] * 3 + [1e3]), window=8) == []
+        assert self.skipped(np.float32([1] * 4 + [1e3]), window=8) == [4]
+
+    def test_a_constant_norm_makes_no_outlier_of_a_small_change(self):
+        assert self.skipped(np.float32([0.1] * 100 + [0.101, 10])) == [101]
+
+    def test_one_spike_does_not_hide_the_next(self):
+        assert self.skipped(np.float32([1] * 100 + [1e6, 1, 1e4])) == [100, 102]
+
+    @pytest.mark.parametrize("level", [2, 1e6, 1e30])
+    def test_a_lasting_change_ends_the_skipping(self, level):
+        steps = self.skipped(np.float32([1] * 32 + [level] * 40 + [1e3 * level]), window=32)
+        assert steps[0] == 32
+        assert steps[-2] < 48
+        assert steps[-1] == 72
+
+    def test_without_num_stds_only_nonfinite_steps_go(self):
+        norms = np.float32([1] * 8 + [1e9, np.inf])
+        assert self.skipped(norms, num_stds=None, window=4) == [9]
+
+    def test_nothing_in_the_optimizer_moves(self):
+        inner = optax.chain(oc.clip(9.0, nonfinite="raise"), optax.adamw(0.1))
+        tx, params = oc.skip_bad_steps(inner), jnp.ones(2)
+        update = jax.jit(tx.update)
+        _, before = update(params, tx.init(params), params)
+        result, after = update(jnp.array([np.nan, 1]), before, params)
+        np.testing.assert_array_equal(result, [0, 0])
+        assert_same_bits(after.inner_state, before.inner_state)
+
+    def test_one_bad_micro_batch_spoils_no_later_step(self):
+        tx = oc.skip_bad_steps(optax.MultiSteps(optax.identity(), 2))
+        np.testing.assert_array_equal(follow(tx, [1, np.nan, 3, 5, 7])[0], [0, 0, 2, 0, 6])
+
+    def test_extra_arguments_reach_the_optimizer(self):
+        def update(updates, state, params, *, value, gain):
+            return updates * value * gain, state
+
+        tx = oc.skip_bad_steps(optax.GradientTransformationExtraArgs(lambda _: (), update))
+        assert tx.update(2.0, tx.init(0.0), value=3.0, gain=5.0)[0] == 30
+        with pytest.raises(ValueError, match="`value` must be a scalar"):
+            tx.update(2.0, tx.init(0.0), value=np.ones(2), gain=5.0)
