@@ -26,7 +26,7 @@ def _agc(library: Any) -> Any:
 
 
 def _shards(library: Any) -> Any:
-    options = {"specs": jax.P("d")} if library is optax_clip else {}
+    options: dict[str, Any] = {"specs": jax.P("d")} if library is optax_clip else {}
     shards = jnp.array([[3.0], [4.0]])
     return jax.pmap(lambda shard: _clip(library, shard, **options), "d")(shards).ravel()
 

@@ -155,7 +155,9 @@ def together(leaves: Sequence[Leaf], *, start: int = 0) -> Groups:
 def side_by_side(members: Sequence[Member]) -> Groups:
     """Groups within each leaf, in one array. The leaves may be reordered."""
     ordered = sorted(members, key=likeness)
-    return Groups(tuple(leaf for leaf, _ in ordered), tuple(axes for _, axes in ordered))
+    return Groups(
+        tuple(leaf for leaf, _ in ordered), tuple(axes for _, axes in ordered)
+    )
 
 
 def apart(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:

@@ -17,7 +17,7 @@ Axes = tuple[int, ...]
 Member = tuple[Leaf, Axes]
 """A leaf, and the axes of it that are reduced."""
 
-# From this size on, XLA's CPU backend reduces with a library kernel, not a compiled one.
+# From this size on, XLA's CPU backend reduces with a ready-made kernel.
 _LARGE = 4096
 
 

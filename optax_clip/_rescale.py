@@ -60,7 +60,7 @@ def multiply(
 
 
 def _spread_once(groups: Groups, factors: jax.Array) -> list[jax.Array]:
-    """Each leaf's factors, computed once rather than in every kernel that reads them."""
+    """Each leaf's factors, computed once and not in every kernel that reads them."""
     spread = jax.vmap(groups.spread)
 
     def on_cpu(factors: jax.Array) -> list[jax.Array]:

@@ -82,7 +82,9 @@ class Wide:
         In this order a value and its derivatives stay in range while it is scaled down.
         """
         info = jnp.finfo(self.dtype)
-        most = jnp.clip(self.exponent + (self.exponent < 0), info.minexp, info.maxexp - 1)
+        most = jnp.clip(
+            self.exponent + (self.exponent < 0), info.minexp, info.maxexp - 1
+        )
         rest = self.mantissa * _power_of_two(self.exponent - most, self.dtype)
         return _power_of_two(most, self.dtype), rest
 

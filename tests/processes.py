@@ -44,7 +44,9 @@ def run_processes(arguments, count=2, timeout=300):
         for index in range(count):
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
             command = [*prefix, sys.executable, *arguments(address, index)]
-            process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=env, stdout=log, stderr=log
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
             running.append((process, log))

@@ -57,9 +57,7 @@ def paper_axes(x):
 
 def adaptive_grad_clip(leaves, weights, clipping, eps=1e-3, axes=paper_axes):
     return [
-        shrink(
-            x, norm(x, 2, axes(x)), clipping * np.maximum(norm(w, 2, axes(x)), eps)
-        )
+        shrink(x, norm(x, 2, axes(x)), clipping * np.maximum(norm(w, 2, axes(x)), eps))
         for x, w in zip(leaves, weights, strict=True)
     ]
 
@@ -86,7 +84,9 @@ def zclip_limits(norms, alpha=0.97, z_thresh=2.5, max_norm=1.0, warmup_steps=25)
 
 def adagc_norms(norms, ratio=1.04, decay=0.99, max_norm=1.0, warmup_steps=100):
     """Clipped norms from raw ones, both of shape (steps, leaves)."""
-    rows = [row * min(1, max_norm / np.hypot.reduce(row)) for row in norms[:warmup_steps]]
+    rows = [
+        row * min(1, max_norm / np.hypot.reduce(row)) for row in norms[:warmup_steps]
+    ]
     level = norms[:warmup_steps].min(0)
     for row in norms[warmup_steps:]:
         rows.append(np.minimum(row, ratio * level))

@@ -141,7 +141,9 @@ class TestMetrics:
             "clipped_steps": int(fraction > 0),
             "nonfinite_steps": 0,
         }
-        assert figures(state) == pytest.approx(want | ({"limit": limit} if limit else {}))
+        assert figures(state) == pytest.approx(
+            want | ({"limit": limit} if limit else {})
+        )
 
     def test_norms_follow_ord(self):
         tx = oc.clip_by_leaf_norm(2.0, ord=1, stats="leaves")
@@ -160,7 +162,10 @@ class TestMetrics:
     def test_repeats_are_numbered_in_order(self):
         names = {"a": 4.0, "a_2": 3.0, "a_1": 2.0, "a_3": 1.0}
         tx = optax.chain(
-            *(oc.clip_by_global_norm(c, name=n if c == 2 else "a") for n, c in names.items())
+            *(
+                oc.clip_by_global_norm(c, name=n if c == 2 else "a")
+                for n, c in names.items()
+            )
         )
         metrics = jax.jit(oc.metrics)(step(tx, array(5))[1])
         assert {name: metrics[f"{name}/limit"] for name in names} == names
@@ -171,5 +176,7 @@ class TestMetrics:
             oc.metrics(state)
 
     def test_optax_still_finds_its_own_count(self):
-        tx = optax.chain(*(case.build() for case in TRANSFORMATIONS.values()), optax.adam(1))
+        tx = optax.chain(
+            *(case.build() for case in TRANSFORMATIONS.values()), optax.adam(1)
+        )
         assert optax.tree.get(tx.init(PARAMS), "count") == 0

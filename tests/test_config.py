@@ -15,7 +15,9 @@ CONFIGS = {
     "{type: clip, max_delta: 1e-3}": oc.clip(1e-3),
     "{type: value, max_delta: 1}": oc.clip(1),
     "{type: Value, lower: '-.inf', upper: ' 0.5 '}": oc.clip_by_value(None, 0.5),
-    "{Type: GLOBAL-NORM, Max_Norm: '1', ord: inf}": oc.clip_by_global_norm(1, ord=np.inf),
+    "{Type: GLOBAL-NORM, Max_Norm: '1', ord: inf}": oc.clip_by_global_norm(
+        1, ord=np.inf
+    ),
     "{type: global_norm, max_norm: null, name: Watch}": oc.clip_by_global_norm(
         None, name="Watch"
     ),

@@ -71,7 +71,11 @@ def mapped(tx, mesh, specs=SPECS, **options):
     out_specs = (specs, P())
     return jax.jit(
         jax.shard_map(
-            first_update(tx), mesh=mesh, in_specs=(specs,) * 2, out_specs=out_specs, **options
+            first_update(tx),
+            mesh=mesh,
+            in_specs=(specs,) * 2,
+            out_specs=out_specs,
+            **options,
         )
     )
 
@@ -91,7 +95,9 @@ def assert_unsplit(case, run):
         norms = {"norm": leaves, "clipped_norm": want}
         for key, value in figures(state).items():
             if key in norms:
-                assert value == pytest.approx(reference.global_norm(norms[key], ord), 1e-5)
+                assert value == pytest.approx(
+                    reference.global_norm(norms[key], ord), 1e-5
+                )
     result, state = run(spoiled(np.nan))
     counts = figures(state)
     assert counts.get("nonfinite_steps", counts.get("skipped_steps")) == 1
@@ -116,7 +122,9 @@ def test_shard_map_without_check_vma(case):
 @each(CLIPPERS, "global", "agc")
 def test_partly_manual_mesh(case, kind):
     mesh = make_mesh(kind)
-    manual = dict.fromkeys(SPECS, P()) | {k: P("data") for k in ("both", "rows", "vector")}
+    manual = dict.fromkeys(SPECS, P()) | {
+        k: P("data") for k in ("both", "rows", "vector")
+    }
     run = mapped(case.build(specs=SPECS), mesh, manual, axis_names={"data"})
     with jax.set_mesh(mesh):
         assert_unsplit(case, lambda grads: run(place(grads, mesh), place(PARAMS, mesh)))
@@ -171,9 +179,14 @@ def test_drawn_meshes_specs_shapes_and_dtypes(seed):
     mesh = jax.make_mesh(sizes, tuple(axes), (AUTO,) * len(sizes))
     grads, params, specs = [], [], []
     for rank in rng.choice([0, 1, 2, 2, 4], 4):
-        homes = {axis: rng.integers(-1, rank) for axis in rng.permutation(list(axes)).tolist()}
+        homes = {
+            axis: rng.integers(-1, rank)
+            for axis in rng.permutation(list(axes)).tolist()
+        }
         entries = [tuple(a for a in homes if homes[a] == dim) for dim in range(rank)]
-        shape = [rng.integers(1, 3) * int(np.prod([axes[a] for a in e])) for e in entries]
+        shape = [
+            rng.integers(1, 3) * int(np.prod([axes[a] for a in e])) for e in entries
+        ]
         dtype = [np.float32, np.float16, jnp.bfloat16][rng.integers(3)]
         grads.append(rng.normal(0, 100, shape).astype(dtype))
         params.append(rng.normal(size=shape).astype(np.float32))
@@ -189,7 +202,9 @@ def test_a_replica_counts_once():
 
     @jax.shard_map(mesh=line(2), in_specs=(specs,), out_specs=(specs, P(), P()))
     def measure(grads):
-        return *oc.clip_grad_norm(grads, 6.5, specs=specs), oc.global_norm(grads, specs=specs)
+        return *oc.clip_grad_norm(grads, 6.5, specs=specs), oc.global_norm(
+            grads, specs=specs
+        )
 
     assert_close(measure([array(3, 4), array(12)]), [[1.5, 2], [6], 13, 13])
 
@@ -197,7 +212,10 @@ def test_a_replica_counts_once():
 def test_unitwise_norm_of_a_shard():
     spec = P("data", "model")
     norm = jax.shard_map(
-        lambda x: oc.unitwise_norm(x, specs=spec), mesh=make_mesh(), in_specs=spec, out_specs=spec
+        lambda x: oc.unitwise_norm(x, specs=spec),
+        mesh=make_mesh(),
+        in_specs=spec,
+        out_specs=spec,
     )
     expected = np.tile(reference.norm(GRADS["both"], axis=0), (4, 1))
     assert_close(jax.jit(norm)(GRADS["both"]), [expected])
@@ -251,7 +269,10 @@ def test_all_devices_raise_together(how):
     [
         (None, "'both' varies over the manual axis 'data'.*`specs`.*pmean"),
         (SPECS | {"vector": P()}, "'vector'.*varies over 'data', which splits other"),
-        (SPECS | {"replica": P("data")}, "'replica'.*same on every device along 'data'"),
+        (
+            SPECS | {"replica": P("data")},
+            "'replica'.*same on every device along 'data'",
+        ),
         (SPECS | {"vector": P("date")}, "'vector'.*no axis 'date'"),
         (SPECS | {"scalar": P("data")}, "'scalar'.*rank is only 0"),
         (SPECS | {"both": P("data", "data")}, "'both'.*names an axis twice"),
@@ -260,7 +281,9 @@ def test_all_devices_raise_together(how):
 )
 def test_wrong_specs_name_the_leaf(specs, message):
     with pytest.raises(ValueError, match=message):
-        mapped(oc.clip_by_global_norm(1.0, specs=specs), make_mesh()).trace(GRADS, PARAMS)
+        mapped(oc.clip_by_global_norm(1.0, specs=specs), make_mesh()).trace(
+            GRADS, PARAMS
+        )
 
 
 def test_element_clippers_need_specs_only_for_figures():
@@ -294,7 +317,9 @@ class TestCollectives:
     def test_jit_needs_no_more_than_optax(self, kind):
         grads = place(GRADS, make_mesh(kind))
         ours, theirs = (
-            jax.jit(first_update(m.clip_by_global_norm(1.0))).lower(grads, grads).compile()
+            jax.jit(first_update(m.clip_by_global_norm(1.0)))
+            .lower(grads, grads)
+            .compile()
             for m in (oc, optax)
         )
         assert 0 < len(collectives(ours)) <= len(collectives(theirs))
@@ -302,7 +327,10 @@ class TestCollectives:
     @pytest.mark.parametrize("manual", [False, True])
     def test_compiled_agc_needs_no_more_for_more_leaves(self, manual):
         def count(copies):
-            mesh, specs = make_mesh(), [{k: SPECS[k] for k in ("both", "rows")}] * copies
+            mesh, specs = (
+                make_mesh(),
+                [{k: SPECS[k] for k in ("both", "rows")}] * copies,
+            )
             tree = place([{k: GRADS[k] for k in specs[0]}] * copies, mesh, specs)
             tx = oc.adaptive_grad_clip(0.1, specs=specs)
             run = mapped(tx, mesh, specs) if manual else jax.jit(first_update(tx))

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     path: blocks
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.M | re.S))
+    if (
+        blocks := re.findall(
+            r"^```python\n(.*?)^```", path.read_text("utf-8"), re.M | re.S
+        )
+    )
 }
 
 
@@ -29,5 +33,7 @@ def test_the_readme_shows_what_both_libraries_give():
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: optax_clip\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    listed = re.findall(
+        r"^::: optax_clip\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M
+    )
     assert sorted(listed) == oc.__all__

@@ -3,7 +3,14 @@
 import jax
 import pytest
 
-from tests.helpers import TRANSFORMATIONS, assert_close, each, figures, random_tree, step
+from tests.helpers import (
+    TRANSFORMATIONS,
+    assert_close,
+    each,
+    figures,
+    random_tree,
+    step,
+)
 
 GRADS, PARAMS = random_tree(0), random_tree(1)
 

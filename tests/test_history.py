@@ -14,9 +14,13 @@ from tests.helpers import assert_same_bits, figures
 def spiky(steps, leaves=1):
     """Noisy norms that drift down, with a spike now and then."""
     rng = np.random.default_rng(0)
-    norms = np.exp(rng.normal(0, 0.1, (steps, leaves)) - np.arange(steps)[:, None] / 1e3)
+    norms = np.exp(
+        rng.normal(0, 0.1, (steps, leaves)) - np.arange(steps)[:, None] / 1e3
+    )
     spikes = rng.random(norms.shape) < 0.02
-    return (norms * np.where(spikes, 10 ** rng.uniform(0.5, 6, norms.shape), 1)).astype("f")
+    return (norms * np.where(spikes, 10 ** rng.uniform(0.5, 6, norms.shape), 1)).astype(
+        "f"
+    )
 
 
 def follow(tx, norms, losses=None):
@@ -28,7 +32,9 @@ def follow(tx, norms, losses=None):
         result, state = tx.update(list(inputs[0]), state, **extra)
         return state, (jnp.stack(result), state.clip_metrics)
 
-    state, (results, record) = jax.lax.scan(body, tx.init(list(norms[0])), (norms, losses))
+    state, (results, record) = jax.lax.scan(
+        body, tx.init(list(norms[0])), (norms, losses)
+    )
     return np.asarray(results).squeeze(), figures({"clip_metrics": record}), state
 
 
@@ -46,7 +52,10 @@ class TestEveryHistory:
     def test_nonfinite_and_zero_norms_leave_no_trace(self, tx):
         clean = spiky(20)
         dirty = np.insert(clean, [0, 1, 2, 9, 9, 9], [[np.nan], [0], [np.inf]] * 2, 0)
-        (want, _, want_state), (got, _, got_state) = follow(tx, clean), follow(tx, dirty)
+        (want, _, want_state), (got, _, got_state) = (
+            follow(tx, clean),
+            follow(tx, dirty),
+        )
         np.testing.assert_array_equal(got[np.isin(dirty[:, 0], clean)], want)
         assert_same_bits(got_state.history, want_state.history)
 
@@ -72,7 +81,9 @@ class TestAutoClip:
 
 class TestZClip:
     def test_a_worked_example(self):
-        results, _, state = follow(oc.zclip(warmup_steps=2, max_norm=None), [0.9, 1.1, 2])
+        results, _, state = follow(
+            oc.zclip(warmup_steps=2, max_norm=None), [0.9, 1.1, 2]
+        )
         running = state.history["running"]
         actual = [results[-1], running["mean"], running["std"] ** 2]
         np.testing.assert_allclose(actual, [1.0625006, 1.0018750, 0.00981026], 2e-6)
@@ -93,12 +104,16 @@ class TestAdaGC:
     def test_follows_its_rule(self):
         norms = spiky(1000, 3) * np.float32([1, 0.1, 3])
         results, _, _ = follow(oc.adagc(), norms)
-        np.testing.assert_allclose(results, reference.adagc_norms(norms.astype(float)), 1e-4)
+        np.testing.assert_allclose(
+            results, reference.adagc_norms(norms.astype(float)), 1e-4
+        )
 
     def test_a_zero_gradient_in_warm_up_does_not_silence_a_leaf(self):
         norms = [[0, 0, 0.5], [0, 0.25, 0.5], [0.25, 0.25, 0.5], [9, 0.25, 0.5]]
         results, _, _ = follow(oc.adagc(warmup_steps=2), norms)
-        np.testing.assert_allclose(results[2:], [[0.25, 0.25, 0.5], [0.26, 0.25, 0.5]], 1e-6)
+        np.testing.assert_allclose(
+            results[2:], [[0.25, 0.25, 0.5], [0.26, 0.25, 0.5]], 1e-6
+        )
 
     def test_a_leaf_recovers_from_a_tiny_gradient(self):
         results, _, _ = follow(oc.adagc(warmup_steps=2), [1e-8] + [0.5] * 30)
@@ -123,14 +138,18 @@ class TestSkip:
         results, metrics, _ = follow(tx, norms, losses)
         np.testing.assert_array_equal(results, np.where(metrics["skipped"], 0, norms))
         # A run that keeps skipping shows in this count.
-        np.testing.assert_array_equal(metrics["skipped_steps"], metrics["skipped"].cumsum())
+        np.testing.assert_array_equal(
+            metrics["skipped_steps"], metrics["skipped"].cumsum()
+        )
         return np.flatnonzero(metrics["skipped"]).tolist()
 
     def test_follows_its_rule_for_norms_and_losses(self):
         norms, losses = spiky(1000, 2).T
         norms[[5, 500]], losses = np.nan, losses - 2
         losses[300] = np.inf
-        by_norm, by_loss = (np.flatnonzero(reference.skipped(x)) for x in (norms, losses))
+        by_norm, by_loss = (
+            np.flatnonzero(reference.skipped(x)) for x in (norms, losses)
+        )
         assert len(by_norm) > 10
         assert self.skipped(norms) == by_norm.tolist()
         assert self.skipped(norms, losses) == sorted({*by_norm, *by_loss})
@@ -147,7 +166,9 @@ class TestSkip:
 
     @pytest.mark.parametrize("level", [2, 1e6, 1e30])
     def test_a_lasting_change_ends_the_skipping(self, level):
-        steps = self.skipped(np.float32([1] * 32 + [level] * 40 + [1e3 * level]), window=32)
+        steps = self.skipped(
+            np.float32([1] * 32 + [level] * 40 + [1e3 * level]), window=32
+        )
         assert steps[0] == 32
         assert steps[-2] < 48
         assert steps[-1] == 72
@@ -167,13 +188,17 @@ class TestSkip:
 
     def test_one_bad_micro_batch_spoils_no_later_step(self):
         tx = oc.skip_bad_steps(optax.MultiSteps(optax.identity(), 2))
-        np.testing.assert_array_equal(follow(tx, [1, np.nan, 3, 5, 7])[0], [0, 0, 2, 0, 6])
+        np.testing.assert_array_equal(
+            follow(tx, [1, np.nan, 3, 5, 7])[0], [0, 0, 2, 0, 6]
+        )
 
     def test_extra_arguments_reach_the_optimizer(self):
         def update(updates, state, params, *, value, gain):
             return updates * value * gain, state
 
-        tx = oc.skip_bad_steps(optax.GradientTransformationExtraArgs(lambda _: (), update))
+        tx = oc.skip_bad_steps(
+            optax.GradientTransformationExtraArgs(lambda _: (), update)
+        )
         assert tx.update(2.0, tx.init(0.0), value=3.0, gain=5.0)[0] == 30
         with pytest.raises(ValueError, match="`value` must be a scalar"):
             tx.update(2.0, tx.init(0.0), value=np.ones(2), gain=5.0)

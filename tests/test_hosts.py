@@ -38,7 +38,9 @@ def work(address, index):
         grads, _ = tx.update(grads, None, params)
         return oc.clip_grad_norm(grads, 1.0, specs=SPECS)
 
-    manual = jax.shard_map(update, mesh=mesh, in_specs=(SPECS,) * 2, out_specs=(SPECS, P()))
+    manual = jax.shard_map(
+        update, mesh=mesh, in_specs=(SPECS,) * 2, out_specs=(SPECS, P())
+    )
     for function in (update, manual):
         result = jax.jit(function, out_shardings=NamedSharding(mesh, P()))(*inputs)
         values = [np.ravel(leaf) for leaf in jax.tree.leaves(result)]
@@ -49,7 +51,10 @@ def work(address, index):
 def test_two_hosts():
     outputs = run_processes(lambda address, i: ["-m", __name__, address, str(i)])
     adapted = reference.adaptive_grad_clip(GRADS, PARAMS, 0.5)
-    leaves = [*reference.clip_by_global_norm(adapted, 1), reference.global_norm(adapted)]
+    leaves = [
+        *reference.clip_by_global_norm(adapted, 1),
+        reference.global_norm(adapted),
+    ]
     expected = np.concatenate([np.ravel(leaf) for leaf in leaves])
     for output in outputs:
         lines = [line for line in output.splitlines() if line.startswith("result ")]

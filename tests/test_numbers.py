@@ -49,11 +49,15 @@ def test_matches_the_reference_in_each_leafs_own_dtype(case):
 def test_agrees_with_optax_where_optax_is_right(name, args):
     grads, params = random_tree(0), random_tree(1)
     del grads["gain"], params["gain"]
-    ours, theirs = (clipped(getattr(m, name)(*args), grads, params) for m in (oc, optax))
+    ours, theirs = (
+        clipped(getattr(m, name)(*args), grads, params) for m in (oc, optax)
+    )
     chex.assert_trees_all_close(ours, theirs, rtol=2e-6)
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (1, 5), (4, 5), (2, 3, 4), (2, 1, 3, 2, 4)])
+@pytest.mark.parametrize(
+    "shape", [(), (5,), (1, 5), (4, 5), (2, 3, 4), (2, 1, 3, 2, 4)]
+)
 def test_unitwise_norm_agrees_with_optax(shape):
     x = jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
     expected = jax.jit(optax.transforms.unitwise_norm)(x)

@@ -81,5 +81,5 @@ def test_a_sharded_batch_gives_the_unsplit_result(name, manual):
 @both
 @pytest.mark.parametrize("shape", [(), (3, 2)])
 def test_leaves_must_share_a_batch(name, shape):
-    with pytest.raises(ValueError, match="batch size.*leaf at 'b'"):
+    with pytest.raises(ValueError, match=r"batch size.*leaf at 'b'"):
         getattr(oc, name)({"a": np.ones((2, 2)), "b": np.ones(shape)}, 1.0)

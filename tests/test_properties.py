@@ -26,7 +26,12 @@ TREES = {
 # Each is a clipper and its oracle, both as functions of the limit.
 RULES = {
     name: (getattr(oc, name), getattr(reference, name))
-    for name in ("clip", "clip_by_global_norm", "clip_by_leaf_norm", "clip_by_block_rms")
+    for name in (
+        "clip",
+        "clip_by_global_norm",
+        "clip_by_leaf_norm",
+        "clip_by_block_rms",
+    )
 } | {
     "clip_by_value": (
         lambda c, **options: oc.clip_by_value(-c, c, **options),
@@ -113,7 +118,10 @@ def test_properties(name, tree, data):
         grads, result["chosen"], again, exact, lenient, strict=True
     ):
         info = jnp.finfo(raw.dtype)
-        rtol, atol = float(info.eps) * (1 if info.bits < 32 else 8), 2 * float(info.tiny)
+        rtol, atol = (
+            float(info.eps) * (1 if info.bits < 32 else 8),
+            2 * float(info.tiny),
+        )
         before, after = reference.wide(raw), reference.wide(got)
         assert got.dtype == raw.dtype
         np.testing.assert_allclose(after, want, rtol, atol)
@@ -122,4 +130,6 @@ def test_properties(name, tree, data):
             assert (np.sign(part(after)) * np.sign(part(before)) >= 0).all()
         is_spared = spared == before
         assert got[is_spared].tobytes() == raw[is_spared].tobytes()
-        np.testing.assert_allclose(reference.wide(twice), after, max(coarsest, 1e-6), atol)
+        np.testing.assert_allclose(
+            reference.wide(twice), after, max(coarsest, 1e-6), atol
+        )

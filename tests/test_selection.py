@@ -43,10 +43,14 @@ def chosen(tree):
 )
 def test_patterns(pattern, expected):
     assert chosen(oc.select(pattern)(PARAMS)) == expected
-    assert chosen(oc.select(exclude=pattern)(PARAMS)) == sorted({*range(5)} - {*expected})
+    assert chosen(oc.select(exclude=pattern)(PARAMS)) == sorted(
+        {*range(5)} - {*expected}
+    )
 
 
-@pytest.mark.parametrize("pattern", ["hea", "/kernel", "blocks/kernel", "h.ad", "", "/"])
+@pytest.mark.parametrize(
+    "pattern", ["hea", "/kernel", "blocks/kernel", "h.ad", "", "/"]
+)
 def test_a_pattern_matches_whole_components_only(pattern):
     with pytest.raises(ValueError, match="matches no leaf"):
         oc.select(pattern)(PARAMS)
@@ -138,7 +142,9 @@ def test_forms_of_axis(axis, reduced):
     expected = reference.adaptive_grad_clip(
         grads.values(), params.values(), 0.5, axes=lambda x: reduced[x.ndim]
     )
-    assert_close(clipped(oc.adaptive_grad_clip(0.5, axis=axis), grads, params), expected)
+    assert_close(
+        clipped(oc.adaptive_grad_clip(0.5, axis=axis), grads, params), expected
+    )
 
 
 def test_rank_three_warns_once_at_init_about_selected_leaves():

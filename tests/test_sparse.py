@@ -12,7 +12,10 @@ from tests import reference
 from tests.helpers import TRANSFORMATIONS, array, assert_close, clipped, each
 
 # Row 1 comes twice, and the index 9 is padding.
-ROWS = BCOO((array([1, 2], [3, 4], [1, 0], [7, 7]), np.array([[1], [3], [1], [9]])), shape=(4, 2))
+ROWS = BCOO(
+    (array([1, 2], [3, 4], [1, 0], [7, 7]), np.array([[1], [3], [1], [9]])),
+    shape=(4, 2),
+)
 CSR = BCSR((array(3, 1, 2), np.array([0, 1, 1]), np.array([0, 1, 3])), shape=(2, 2))
 DENSE = [array([0, 0], [2, 2], [0, 0], [3, 4]), array([3, 0], [0, 3])]
 

@@ -66,10 +66,14 @@ def restore(folder):
         return checkpointer.restore(folder, target)
 
 
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("states-*")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "folder", sorted(RELEASED.glob("states-*")), ids=lambda p: p.name
+)
 def test_released_states_load_and_go_on(folder):
     saved = restore(folder)
-    assert_close(run(saved["states"], [50.0, 1.0])[0], jax.tree.leaves(saved["next"]), 1e-5)
+    assert_close(
+        run(saved["states"], [50.0, 1.0])[0], jax.tree.leaves(saved["next"]), 1e-5
+    )
 
 
 def test_a_run_resumes_exactly_from_orbax(tmp_path):

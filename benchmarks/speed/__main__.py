@@ -16,8 +16,9 @@ DTYPES = ["float32", "bfloat16"]
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    for flag, names in [("--suites", SUITES), ("--trees", TREES), ("--dtypes", DTYPES)]:
-        parser.add_argument(flag, nargs="+", choices=list(names), default=list(names))
+    choices = {"--suites": [*SUITES], "--trees": [*TREES], "--dtypes": DTYPES}
+    for flag, names in choices.items():
+        parser.add_argument(flag, nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=7, help="timed rounds per case")
     args = parser.parse_args()
     if args.repeats < 2:

@@ -56,7 +56,7 @@ def _baseline(name: str) -> str:
 def _differences(
     rivals: Mapping[str, Rival], start: Any, given: Any
 ) -> dict[str, float]:
-    """How far each rival's first step is from Optax's, in the leaf where it is worst."""
+    """How far each rival's first step is from Optax's, in its worst leaf."""
     samples = {}
     for name, rival in rivals.items():
         if _baseline(name) in rivals:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.experimental.sparse import BCOO
+from optax import GradientTransformation as Transformation
 
 import optax_clip as oc
 from benchmarks.speed.harness import Rival, race
 from benchmarks.speed.workloads import MODELS, TREES, random_tree, small_leaves
 
-Transformation = optax.GradientTransformation
 CLIPPERS = {
     "no clip": optax.identity(),
     "global, Optax": optax.clip_by_global_norm(1.0),
@@ -42,7 +42,9 @@ class Settings:
         for tree in self.trees:
             shapes = TREES[tree]()
             for dtype in self.dtypes:
-                grads = {k: random_tree(shapes, s, dtype) for k, s in GRADIENT_STDS.items()}
+                grads = {
+                    k: random_tree(shapes, s, dtype) for k, s in GRADIENT_STDS.items()
+                }
                 yield f"{tree} {dtype}", random_tree(shapes, WEIGHT_STD, dtype), grads
 
 
@@ -86,7 +88,9 @@ def step(settings: Settings) -> None:
             rivals = {k: _stepper(c, optimizer, params) for k, c in CLIPPERS.items()}
             start = params, optimizer.init(params)
             for regime, grads in gradients.items():
-                race(f"{label} {title} {regime}", rivals, start, grads, settings.repeats)
+                race(
+                    f"{label} {title} {regime}", rivals, start, grads, settings.repeats
+                )
 
 
 def _alone(clipper: Transformation, params: Any) -> Rival:
@@ -134,7 +138,13 @@ def options(settings: Settings) -> None:
     rivals = {k: _stepper(c, optimizer, params) for k, c in clippers.items()}
     rivals["skip_bad_steps"] = _skipper(optimizer, params)
     start = params, optimizer.init(params)
-    race(f"Nesterov {title} options", rivals, start, gradients["clips"], 3 * settings.repeats)
+    race(
+        f"Nesterov {title} options",
+        rivals,
+        start,
+        gradients["clips"],
+        3 * settings.repeats,
+    )
 
 
 def backward(settings: Settings) -> None:
@@ -143,7 +153,8 @@ def backward(settings: Settings) -> None:
     for name, build in MODELS.items():
         params, loss, batch = build()
         rivals = {
-            k: _stepper(c, optimizer, params, jax.grad(loss)) for k, c in CLIPPERS.items()
+            k: _stepper(c, optimizer, params, jax.grad(loss))
+            for k, c in CLIPPERS.items()
         }
         start = params, optimizer.init(params)
         race(f"backward {name}", rivals, start, batch, settings.repeats)
@@ -151,7 +162,9 @@ def backward(settings: Settings) -> None:
 
 def leaves(settings: Settings) -> None:
     """How compile time grows with the number of leaves, patterns included."""
-    clipper = oc.clip_by_global_norm(1.0, mask=oc.select("layer*", exclude="layer00000"))
+    clipper = oc.clip_by_global_norm(
+        1.0, mask=oc.select("layer*", exclude="layer00000")
+    )
     for count in (1000, 10_000):
         grads = random_tree(small_leaves(count), GRADIENT_STDS["clips"], "float32")
         rivals = {"global": _alone(clipper, grads)}
@@ -163,7 +176,10 @@ def sparse(settings: Settings) -> None:
     rng, shape = np.random.default_rng(0), (1_000_000, 64)
     grads: dict[str, Any] = {
         f"{count} rows stored": BCOO(
-            (jnp.ones((count, shape[1])), jnp.asarray(rng.integers(0, shape[0], (count, 1)))),
+            (
+                jnp.ones((count, shape[1])),
+                jnp.asarray(rng.integers(0, shape[0], (count, 1))),
+            ),
             shape=shape,
         )
         for count in (1000, 10_000, 100_000)

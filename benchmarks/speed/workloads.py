@@ -44,7 +44,9 @@ def random_tree(shapes: Shapes, std: float, dtype: str) -> dict[str, jax.Array]:
     noise = rng.standard_normal(1_000_003, np.float32) * np.float32(std)
     noise = noise.astype(jnp.dtype(dtype))
     return {
-        f"layer{i:05}": jnp.asarray(np.resize(noise[i : i + int(np.prod(shape)) + 1], shape))
+        f"layer{i:05}": jnp.asarray(
+            np.resize(noise[i : i + int(np.prod(shape)) + 1], shape)
+        )
         for i, shape in enumerate(shapes)
     }
 

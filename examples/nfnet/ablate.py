@@ -46,6 +46,12 @@ METHODS = {
         for t in (0.1, 0.3, 1.0)
     },
 }
+_RIVALS = (
+    "no clipping, long warm-up",
+    "AGC 0.01, classifier too",
+    "AGC 0.01, leaf-wise",
+    "global norm 0.3",
+)
 
 
 class Cell(NamedTuple):
@@ -55,13 +61,12 @@ class Cell(NamedTuple):
 
 
 def plan(batch_sizes: Sequence[int], focus: int, seeds: int) -> list[Cell]:
-    """All cells, led by those that carry the conclusion, which get every seed."""
-    pair = ("no clipping", "AGC 0.01")
-    leading = [(method, size) for size in (focus, min(batch_sizes)) for method in pair]
-    leading.append(("no clipping, long warm-up", focus))
-    cells = [Cell(*each, seed) for each in leading for seed in range(seeds)]
+    """One seed of every cell, then the other seeds of those that carry a conclusion."""
+    cells = [Cell(method, size, 0) for method in _GRID for size in batch_sizes]
     cells += [Cell(method, focus, 0) for method in METHODS]
-    cells += [Cell(method, size, 0) for size in batch_sizes for method in _GRID]
+    repeated = [(method, size) for size in batch_sizes for method in _GRID[:2]]
+    repeated += [(method, focus) for method in _RIVALS]
+    cells += [Cell(*each, seed) for each in repeated for seed in range(1, seeds)]
     return list(dict.fromkeys(cells))
 
 

@@ -159,8 +159,8 @@ PRESETS = {
     "narrow": dataclasses.replace(
         _grey("fashion_mnist", "narrow", 28, 0.286, 0.353),
         batch_size=256,
-        epochs=3,
-        warmup_epochs=0.75,
+        epochs=8,
+        warmup_epochs=2,
     ),
     "F0": _nfnet(0, 192, 256, 5),
     "F1": _nfnet(1, 224, 320, 10),
