@@ -197,7 +197,8 @@ def adagc(
         if not step.leaves:
             return step.rescale([], history=step.history)
         groups = side_by_side(list(together(step.leaves)))
-        norms = groups.norms()
+        # Even a leaf whose squares underflow must get the warm-up's shared factor.
+        norms = groups.norms().above_zero()
         slots = np.array([leaf.position for leaf in groups.leaves])
         settings = (as_float(x, step.dtype) for x in (ratio, decay, warmup_steps))
         limits, history = _history.per_leaf_limits(

@@ -21,15 +21,25 @@ def with_data(matrix: Any, data: jax.Array) -> Any:
     return jax.tree.unflatten(treedef, [data, *indices])
 
 
+def _as_densified(matrix: sparse.BCOO) -> sparse.BCOO:
+    """Reads indices as `todense` does: negative ones wrap, and the rest is padding."""
+    sizes = jnp.array(matrix.shape[matrix.n_batch :][: matrix.n_sparse], int)
+    indices = jnp.where(matrix.indices < 0, matrix.indices + sizes, matrix.indices)
+    is_inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+    is_inside = is_inside.reshape(is_inside.shape + (1,) * matrix.n_dense)
+    data = jnp.where(is_inside, matrix.data, 0)
+    return sparse.BCOO((data, indices), shape=matrix.shape)
+
+
 @jax.jit
 def distinct_values(matrix: Any) -> jax.Array:
     """Values with the dense form's norm: duplicates summed, and padding zeroed."""
     if isinstance(matrix, sparse.BCSR):
         matrix = matrix.to_bcoo()
-    if matrix.nse:
-        matrix = matrix.sum_duplicates(nse=matrix.nse)
-    # A batch dimension may be stored once for the whole batch.
     batch = matrix.n_batch
+    if matrix.nse:
+        matrix = _as_densified(matrix).sum_duplicates(nse=matrix.nse)
+    # A batch dimension may be stored once for the whole batch.
     return jnp.broadcast_to(
         matrix.data, matrix.shape[:batch] + matrix.data.shape[batch:]
     )

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +31,31 @@ from optax_clip._wide import Wide
 _Clipped = tuple[jax.Array, jax.Array]
 
 
+@jax.custom_jvp
+def _between(value: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
+    # This fuses into the optimizer, where selects would be stored.
+    return jnp.clip(value, lower, upper)
+
+
+@_between.defjvp
+def _between_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Unlike that of `jnp.clip`, this derivative is 1 exactly at a bound."""
+    (value, lower, upper), (d_value, d_lower, d_upper) = primals, tangents
+    d_raised = jnp.where(value < lower, d_lower, d_value)
+    return _between(*primals), jnp.where(value > upper, d_upper, d_raised)
+
+
 @jax.jit
 def _clamp(value: jax.Array, lower: jax.Array, upper: jax.Array) -> _Clipped:
     wide = widen(value, lower.dtype)
-    below, above = wide < lower, wide > upper
+    is_over = (wide < lower) | (wide > upper)
     # A finite bound stays finite in the leaf's dtype.
     largest = float(jnp.finfo(value.dtype).max)
-    lower, upper = (jnp.clip(bound, -largest, largest) for bound in (lower, upper))
-    # Unlike `jnp.clip`, this has a derivative of 1 exactly at a bound.
-    clamped = jnp.where(above, upper, jnp.where(below, lower, wide))
-    clamped = jnp.where(jnp.isnan(lower) | jnp.isnan(upper), jnp.nan, clamped)
-    return clamped.astype(value.dtype), below | above
+    lower, upper = (
+        jnp.where(jnp.isinf(bound), bound, jnp.clip(bound, -largest, largest))
+        for bound in (lower, upper)
+    )
+    return _between(wide, lower, upper).astype(value.dtype), is_over
 
 
 @jax.jit

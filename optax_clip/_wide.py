@@ -76,6 +76,11 @@ class Wide:
             otherwise = Wide(jnp.asarray(otherwise, self.dtype), jnp.int32(0))
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, otherwise)
 
+    def above_zero(self) -> "Wide":
+        """This, with zero replaced by a number too small for any float."""
+        least = Wide(jnp.ones((), self.dtype), jnp.int32(-(2**16)))
+        return self.where(self.mantissa != 0, least)
+
     def factors(self) -> tuple[jax.Array, jax.Array]:
         """Two floats whose product is this: a power of two, then the rest.
 

@@ -2,6 +2,7 @@
 
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -225,7 +226,7 @@ def test_clipped_fraction_counts_each_unit_once():
     tx = oc.adaptive_grad_clip(1.0, specs=SPECS, stats="leaves")
     split, whole = mapped(tx, make_mesh())(GRADS, PARAMS), step(tx, GRADS, PARAMS)
     assert 0 < figures(whole[1])["clipped_fraction"] < 1
-    assert figures(split[1]) == pytest.approx(figures(whole[1]), 1e-5)
+    chex.assert_trees_all_close(figures(split[1]), figures(whole[1]), rtol=1e-5)
 
 
 def test_derivatives_cross_shards():

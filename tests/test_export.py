@@ -37,9 +37,9 @@ def test_accelerators_get_no_branch(case):
     tx = case.build(stats=True)
     traced = jax.jit(tx.update).trace(GRADS, tx.init(PARAMS), PARAMS)
     # A `case` with two regions or more; a choice of platform leaves only one.
-    assert "}, {" not in traced.lower(lowering_platforms=["cuda"]).as_text()
+    assert "}, {" not in traced.lower(lowering_platforms=("cuda",)).as_text()
     if case is TRANSFORMATIONS["global"]:
-        assert "}, {" in traced.lower(lowering_platforms=["cpu"]).as_text()
+        assert "}, {" in traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
 @each(TRANSFORMATIONS, "global", "agc")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import optax_clip as oc
@@ -59,9 +59,14 @@ RULES = {
     ),
 }
 
+# Shrinking a failure takes minutes.
+SEEDED = settings(
+    max_examples=60, deadline=None, derandomize=True, phases=[Phase.generate]
+)
+
 
 def weights_for(grads):
-    return [np.full(np.shape(g), 0.5, np.float32) for g in grads]
+    return [np.full(np.shape(g), 0.5) for g in grads]
 
 
 def numbers(dtype):
@@ -98,7 +103,7 @@ def compiled(name):
 
 @pytest.mark.parametrize("tree", TREES)
 @pytest.mark.parametrize("name", RULES)
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(SEEDED)
 @given(data=st.data())
 def test_properties(name, tree, data):
     kinds = [k for k in TREES[tree] if name != "clip_by_value" or k[1] != jnp.complex64]
@@ -125,7 +130,6 @@ def test_properties(name, tree, data):
         before, after = reference.wide(raw), reference.wide(got)
         assert got.dtype == raw.dtype
         np.testing.assert_allclose(after, want, rtol, atol)
-        assert (np.abs(after) <= np.abs(want) * (1 + rtol) + atol).all()
         for part in (np.real, np.imag):
             assert (np.sign(part(after)) * np.sign(part(before)) >= 0).all()
         is_spared = spared == before

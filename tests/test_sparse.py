@@ -54,11 +54,14 @@ def test_values_are_clipped_and_indices_are_not():
         (array(0.6, 0.6), [[2], [2]], (4,), 1.2),
         (array(6e4, 6e4, dtype=jnp.float16), [[2], [2]], (4,), 12e4),
         (array([3, 4]), [[[0], [1]]], (4, 2), 10),  # One batch entry stands for four.
+        (array(1, 2, np.nan, 8), [[3], [-1], [4], [-7]], (4,), 3),
         (jnp.zeros(0), np.zeros((0, 1), int), (4,), 0),
     ],
 )
 def test_norm(data, indices, shape, norm):
     matrix = BCOO((data, np.array(indices)), shape=shape)
+    dense = BCOO((data.astype(jnp.float32), matrix.indices), shape=shape).todense()
+    assert reference.global_norm([dense]) == pytest.approx(norm)
     assert jax.jit(oc.global_norm)(matrix) == pytest.approx(norm)
 
 

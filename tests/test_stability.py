@@ -96,4 +96,6 @@ def test_public_names_and_signatures():
 
 
 if __name__ == "__main__":
-    save(Path(sys.argv[1]).resolve())
+    destination = Path(sys.argv[1]).resolve()
+    save(destination)
+    (destination / "commit_success.txt").write_text("")  # It holds a local path.
