@@ -23,7 +23,9 @@ def global_norm(leaves, ord=2):
 
 def shrink(x, size, limit):
     over = size > limit
-    return wide(x) / np.where(over, size, 1) * np.where(over, limit, 1)
+    # Applied in two halves, so that neither the factor nor a step to it underflows.
+    half = np.sqrt(np.where(over, limit, 1)) / np.sqrt(np.where(over, size, 1))
+    return wide(x) * half * half
 
 
 def clip(leaves, limit):

@@ -1,5 +1,7 @@
 """Lowering for accelerators, and running on one where there is one."""
 
+import re
+
 import jax
 import pytest
 
@@ -13,6 +15,8 @@ from tests.helpers import (
 )
 
 GRADS, PARAMS = random_tree(0), random_tree(1)
+# A `case` on a computed flag. The choice of platform is a `case` on a constant.
+BRANCH = re.compile(r'tensor<i1>\) -> tensor<i32>\n.*"stablehlo.case"')
 
 
 def expected(case, grads):
@@ -36,10 +40,9 @@ def test_exports_for_every_platform_and_runs_after_serialising(case):
 def test_accelerators_get_no_branch(case):
     tx = case.build(stats=True)
     traced = jax.jit(tx.update).trace(GRADS, tx.init(PARAMS), PARAMS)
-    # A `case` with two regions or more; a choice of platform leaves only one.
-    assert "}, {" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not BRANCH.search(traced.lower(lowering_platforms=("cuda",)).as_text())
     if case is TRANSFORMATIONS["global"]:
-        assert "}, {" in traced.lower(lowering_platforms=("cpu",)).as_text()
+        assert BRANCH.search(traced.lower(lowering_platforms=("cpu",)).as_text())
 
 
 @each(TRANSFORMATIONS, "global", "agc")
