@@ -53,9 +53,9 @@ def is_inexact(value: Any) -> bool:
 
 def sum_dtype(values: Iterable[Any]) -> np.dtype:
     """The real dtype in which to sum `values`: float32, unless one is wider."""
-    dtypes = {jnp.result_type(getattr(v, "dtype", v)) for v in values if is_inexact(v)}
+    dtypes = {getattr(v, "dtype", type(v)) for v in values if is_inexact(v)}
     is_double = any(jnp.finfo(dtype).bits > 32 for dtype in dtypes)
-    return np.dtype(np.float64 if is_double else np.float32)
+    return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
 
 
 def widen(value: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -29,9 +27,9 @@ from tests.examples.nfnet_helpers import (
     timm_tensors_for,
     write_folder,
 )
+from tests.processes import ROOT, run_processes
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
-ROOT = Path(__file__).parents[2]
 STEPS = 22
 
 
@@ -70,9 +68,8 @@ def assert_follows(out, reference):
 
 
 @contextlib.contextmanager
-def process(arguments, **environment):
-    environment |= {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
-    child = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment)
+def process(arguments):
+    child = subprocess.Popen([sys.executable, *arguments], cwd=ROOT)
     try:
         yield child
     finally:
@@ -144,29 +141,12 @@ def test_a_killed_run_ends_bit_for_bit(tmp_path, unbroken, capsys):
     chex.assert_trees_all_equal(latest_state(tmp_path), latest_state(unbroken))
 
 
-# Gloo binds to the address of the host's name, and JAX has no setting for that.
-ON_LOOPBACK = """
-import functools, sys
-from jaxlib import _jax
-from examples.nfnet import cli
-_jax.make_gloo_tcp_collectives = functools.partial(
-    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-)
-sys.exit(cli.main())
-"""
-
-
 def test_two_hosts_follow_one_device(tmp_path, single):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with contextlib.ExitStack() as stack:
-        children = []
-        for host in range(2):
-            cluster = f"--coordinator {address} --hosts 2 --host {host}"
-            arguments = ["-c", ON_LOOPBACK, *command(tmp_path, cluster)]
-            child = process(arguments, JAX_COORDINATOR_BIND_ADDRESS=address)
-            children.append(stack.enter_context(child))
-        assert [child.wait(600) for child in children] == [0, 0]
+    def arguments(address, host):
+        cluster = f"--coordinator {address} --hosts 2 --host {host}"
+        return ["-m", "examples.nfnet", *command(tmp_path, cluster)]
+
+    run_processes(arguments)
     assert_follows(tmp_path, single)
     chex.assert_trees_all_close(
         latest_state(tmp_path).params, latest_state(single).params, atol=1e-3
