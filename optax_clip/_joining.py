@@ -29,15 +29,16 @@ def likeness(member: Member) -> str:
 
 def concatenate_small(members: Sequence[Member]) -> list[Member]:
     """Members with the same values, for a reduction over all of them."""
-    joined = [member for member in members if member[0].value.size >= _LARGE]
-    small: dict[tuple[Any, MeshAxes], list[jax.Array]] = {}
-    for leaf, _ in members:
-        if leaf.value.size < _LARGE:
-            key = (leaf.value.dtype, union(leaf.split))
-            small.setdefault(key, []).append(leaf.value.ravel())
-    for (_, mesh_axes), values in small.items():
-        joined.append((Leaf(jax.lax.concatenate(values, 0), (mesh_axes,)), (0,)))
-    return joined
+    # Large leaves are flattened too: a gradient that the backward pass left transposed
+    # is then copied once, not once for each sum.
+    batches: dict[tuple[Any, MeshAxes], list[jax.Array]] = {}
+    for index, (leaf, _) in enumerate(members):
+        kind = leaf.value.dtype.name if leaf.value.size < _LARGE else index
+        batches.setdefault((kind, union(leaf.split)), []).append(leaf.value.ravel())
+    return [
+        (Leaf(jax.lax.concatenate(values, 0), (mesh_axes,)), (0,))
+        for (_, mesh_axes), values in batches.items()
+    ]
 
 
 def stack_small(members: Sequence[Member]) -> list[Member]:

@@ -41,6 +41,23 @@ def clip_factor(norms: Wide, limits: Wide) -> Wide:
     return factor.where(over | (limits.mantissa != 0), 0)
 
 
+@jax.custom_jvp
+def _to_bfloat16(value: jax.Array) -> jax.Array:
+    """`astype` from float32, whose result the CPU backend would store, not fuse."""
+
+    def on_cpu(value: jax.Array) -> jax.Array:
+        rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
+        upper_half = (rounded.view(jnp.uint32) >> 16).astype(jnp.uint16)
+        return upper_half.view(jnp.bfloat16)
+
+    return jax.lax.platform_dependent(
+        value, cpu=on_cpu, default=lambda value: value.astype(jnp.bfloat16)
+    )
+
+
+_to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
+
+
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def multiply(
     value: jax.Array, factors: jax.Array, nonfinite: Nonfinite = "propagate"
@@ -56,6 +73,8 @@ def multiply(
         scaled = jax.lax.complex(wide.real * first * second, wide.imag * first * second)
     else:
         scaled = wide * first * second
+    if value.dtype == jnp.bfloat16:
+        return _to_bfloat16(scaled.astype(jnp.float32))
     return scaled.astype(value.dtype)
 
 

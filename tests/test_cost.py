@@ -12,23 +12,30 @@ from tests.helpers import TRANSFORMATIONS, each
 
 TREE = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(512, 512), (512,)] * 3]
 TREE_BYTES = sum(4 * leaf.size for leaf in TREE)
+NESTEROV = optax.sgd(0.1, momentum=0.9, nesterov=True)
 
 
-def compile_step(tx):
+def compile_step(tx, tree=TREE):
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    state = jax.eval_shape(tx.init, TREE)
-    return jax.jit(step, donate_argnums=(0, 1)).lower(TREE, state, TREE).compile()
+    state = jax.eval_shape(tx.init, tree)
+    return jax.jit(step, donate_argnums=(0, 1)).lower(tree, state, tree).compile()
 
 
 @each(TRANSFORMATIONS)
 def test_a_step_holds_no_second_gradient_and_never_calls_the_host(case):
-    nesterov = optax.sgd(0.1, momentum=0.9, nesterov=True)
-    compiled = compile_step(optax.chain(case.build(), nesterov))
+    compiled = compile_step(optax.chain(case.build(), NESTEROV))
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES
     assert "python_cpu_callback" not in compiled.as_text()
+
+
+@each(TRANSFORMATIONS, "global", "agc")
+def test_a_bfloat16_step_holds_no_second_gradient(case):
+    tree = [leaf.update(dtype=jnp.bfloat16) for leaf in TREE]
+    compiled = compile_step(optax.chain(case.build(), NESTEROV), tree)
+    assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES / 2
 
 
 def test_only_raising_calls_the_host():

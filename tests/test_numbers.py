@@ -273,3 +273,14 @@ class TestDerivatives:
         expected = np.array([[16, -12], [-12, 9]]) / 125e25
         np.testing.assert_allclose(by_grads, expected, rtol=1e-5)
         np.testing.assert_allclose(by_limit, [0.6, 0.8], rtol=1e-5)
+
+
+def test_every_bfloat16_is_rounded_as_a_cast_would():
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    result, _ = jax.jit(lambda x: oc.clip_grad_norm(x, 3.0, norm=4.0))(values)
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float32)
+        expected = (wide * np.float32(0.75)).astype(jnp.bfloat16).astype(np.float32)
+    is_normal = ~(np.abs(wide) < 2.0**-124)
+    got = np.asarray(result, np.float32)
+    np.testing.assert_array_equal(got[is_normal], expected[is_normal])

@@ -28,6 +28,7 @@ class Rival:
     step: Callable[[Any, Any, Any], tuple[Any, Any]]
     own: Any = ()
     is_jax: bool = True
+    compiler_options: dict[str, Any] | None = None
     compile_seconds: float | None = None
     temporaries: int | None = None
 
@@ -35,7 +36,8 @@ class Rival:
         jax.clear_caches()
         start = time.perf_counter()
         jitted = jax.jit(self.step, donate_argnums=(0, 1))
-        self.step = compiled = jitted.lower(carried, self.own, given).compile()
+        lowered = jitted.lower(carried, self.own, given)
+        self.step = compiled = lowered.compile(self.compiler_options)
         self.compile_seconds = time.perf_counter() - start
         memory = compiled.memory_analysis()
         self.temporaries = memory.temp_size_in_bytes if memory else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -137,6 +138,11 @@ def options(settings: Settings) -> None:
     }
     rivals = {k: _stepper(c, optimizer, params) for k, c in clippers.items()}
     rivals["skip_bad_steps"] = _skipper(optimizer, params)
+    if jax.default_backend() == "cpu":
+        rivals["skip_bad_steps with region analysis"] = dataclasses.replace(
+            _skipper(optimizer, params),
+            compiler_options={"xla_cpu_copy_insertion_use_region_analysis": True},
+        )
     start = params, optimizer.init(params)
     race(
         f"Nesterov {title} options",
@@ -150,6 +156,8 @@ def options(settings: Settings) -> None:
 def backward(settings: Settings) -> None:
     """A whole training step, with its backward pass."""
     optimizer = OPTIMIZERS["Nesterov"]
+    # To be compared with Optax's AGC, ours must make the same guess.
+    warnings.filterwarnings("ignore", "The units of these leaves are a guess")
     for name, build in MODELS.items():
         params, loss, batch = build()
         rivals = {
