@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -67,13 +67,15 @@ class Groups:
         leaves = tuple(map(Leaf.holding, self.leaves, values))
         return dataclasses.replace(self, leaves=leaves)
 
-    def spread(self, per_group: jax.Array) -> list[jax.Array]:
+    def spread(
+        self, per_group: jax.Array, split: Callable[..., Any] = jax.lax.split
+    ) -> list[jax.Array]:
         """Cuts an array with one entry per group into one that fits each leaf."""
         shapes = [_kept(leaf.value.shape, axes) for leaf, axes in self]
         if self.joint or shapes == [per_group.shape]:
             pieces = [per_group] * len(shapes)
         else:
-            flat = jax.lax.split(per_group, [math.prod(shape) for shape in shapes])
+            flat = split(per_group, [math.prod(shape) for shape in shapes])
             pieces = list(map(jnp.reshape, flat, shapes))
         return [
             jnp.expand_dims(piece, axes) if piece.ndim else piece

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_clip import _shards
+from optax_clip._fusion import spread_once, to_bfloat16
 from optax_clip._groups import Groups, together
 from optax_clip._leaves import Leaf, widen
 from optax_clip._state import Figures
@@ -41,23 +42,6 @@ def clip_factor(norms: Wide, limits: Wide) -> Wide:
     return factor.where(over | (limits.mantissa != 0), 0)
 
 
-@jax.custom_jvp
-def _to_bfloat16(value: jax.Array) -> jax.Array:
-    """`astype` from float32, whose result the CPU backend would store, not fuse."""
-
-    def on_cpu(value: jax.Array) -> jax.Array:
-        rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
-        upper_half = (rounded.view(jnp.uint32) >> 16).astype(jnp.uint16)
-        return upper_half.view(jnp.bfloat16)
-
-    return jax.lax.platform_dependent(
-        value, cpu=on_cpu, default=lambda value: value.astype(jnp.bfloat16)
-    )
-
-
-_to_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16))
-
-
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def multiply(
     value: jax.Array, factors: jax.Array, nonfinite: Nonfinite = "propagate"
@@ -74,31 +58,15 @@ def multiply(
     else:
         scaled = wide * first * second
     if value.dtype == jnp.bfloat16:
-        return _to_bfloat16(scaled.astype(jnp.float32))
+        return to_bfloat16(scaled.astype(jnp.float32))
     return scaled.astype(value.dtype)
-
-
-def _spread_once(groups: Groups, factors: jax.Array) -> list[jax.Array]:
-    """Each leaf's factors, computed once and not in every kernel that reads them."""
-    spread = jax.vmap(groups.spread)
-
-    def on_cpu(factors: jax.Array) -> list[jax.Array]:
-        # The CPU backend fuses across barriers, but never repeats a division. The
-        # second one hides each leaf's offset, so leaves of a shape share their kernels.
-        one = jax.lax.optimization_barrier(jnp.ones((), factors.dtype))
-        pieces = spread(factors / one)
-        return pieces if groups.joint else [piece / one for piece in pieces]
-
-    return jax.lax.platform_dependent(
-        jax.lax.optimization_barrier(factors), cpu=on_cpu, default=spread
-    )
 
 
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def _rescale(verdict: Verdict, nonfinite: Nonfinite) -> list[jax.Array]:
     groups, bad = verdict.groups, verdict.is_bad
     factor = clip_factor(verdict.norms.where(~bad, 0), verdict.limits.where(~bad, 1))
-    factors = _spread_once(groups, jnp.stack(factor.where(~bad, math.nan).factors()))
+    factors = spread_once(groups, jnp.stack(factor.where(~bad, math.nan).factors()))
     return [
         multiply(leaf.value, each, nonfinite)
         for leaf, each in zip(groups.leaves, factors, strict=True)
