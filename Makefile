@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# pip is told not to compile, so Python must keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-library lint docs
 

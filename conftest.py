@@ -8,6 +8,17 @@ import pytest
 import optax_clip as oc
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The tests mostly wait for LLVM. This spares its passes, and leaves XLA's as they are.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="module")
+def full_compiler():
+    """For tests of rounding, which LLVM's passes could change."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -58,6 +58,7 @@ def test_the_accelerators_code_gives_the_same_result_on_a_cpu(case, monkeypatch)
 
 
 @pytest.mark.accelerator
+@pytest.mark.usefixtures("full_compiler")
 @each(TRANSFORMATIONS)
 def test_on_an_accelerator(case):
     for scale in (1e-3, 1, 3e37):

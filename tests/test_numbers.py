@@ -23,6 +23,8 @@ from tests.helpers import (
     step,
 )
 
+pytestmark = pytest.mark.usefixtures("full_compiler")
+
 f16, bf16, f8, c64 = jnp.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.complex64
 HALF = 0.5**0.5
 

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import optax_clip as oc
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("full_compiler")
+
 # Each tree costs a compilation, so the trees are few and the values many.
 TREES = {
     "mixed": [

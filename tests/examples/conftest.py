@@ -4,8 +4,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 
 @pytest.fixture(scope="module")
-def quick_compiler(tmp_path_factory):
-    """Skips most optimisation, and shares compiled programs, with subprocesses too."""
+def shared_compiler(tmp_path_factory):
+    """Shares compiled programs and the quick compiler with subprocesses."""
     settings = {
         "jax_disable_most_optimizations": True,
         "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),

@@ -11,7 +11,7 @@ from examples.nfnet import model as model_module
 from examples.nfnet.step import params_of
 from tests.examples.nfnet_helpers import TINY_MODEL
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from examples.nfnet.parallel import Devices
 from examples.nfnet.recipe import PRESETS
 from tests.examples.nfnet_helpers import TINY_MODEL, timm_tensors_for, write_folder
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 
 
 @pytest.fixture(scope="module")

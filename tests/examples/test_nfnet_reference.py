@@ -17,7 +17,7 @@ from examples.nfnet.recipe import PRESETS, make_optimizer
 from examples.nfnet.step import Network, State, params_of, update
 from tests.examples.nfnet_helpers import normal, timm_tensors
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 REFERENCE = json.loads((Path(__file__).parent / "fixtures/nfnet_f0.json").read_text())
 IMAGES = normal("images", (2, 64, 64, 3)).astype(np.float32)
 

@@ -26,7 +26,7 @@ from examples.nfnet.recipe import (
 from examples.nfnet.step import Gradient, Network, State, update
 from tests.examples.nfnet_helpers import TINY, TINY_MODEL
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 IMAGENET = 1_281_167
 
 

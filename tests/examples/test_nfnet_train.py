@@ -29,7 +29,7 @@ from tests.examples.nfnet_helpers import (
 )
 from tests.processes import ROOT, run_processes
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 STEPS = 22
 
 
@@ -78,14 +78,14 @@ def process(arguments):
 
 
 @pytest.fixture(scope="module")
-def single(tmp_path_factory, quick_compiler):
+def single(tmp_path_factory, shared_compiler):
     out = tmp_path_factory.mktemp("single")
     assert train(out, "--parallel jit --devices 1") == 0
     return out
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, quick_compiler):
+def unbroken(tmp_path_factory, shared_compiler):
     out = tmp_path_factory.mktemp("unbroken")
     assert train(out, "--devices 2 --checkpoint-every 12") == 0
     return out
