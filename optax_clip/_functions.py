@@ -27,15 +27,17 @@ from optax_clip._units import Axis, Units, check_axis
 from optax_clip._wide import Wide
 
 
-def _global_norm(tree: FlatTree, leaves: Sequence[Leaf], ord: float) -> Wide:
+def _as_measured(tree: FlatTree, leaves: Sequence[Leaf]) -> list[Leaf]:
+    """`leaves`, where a sparse one holds the values of its dense form."""
+
     def as_measured(leaf: Leaf) -> Leaf:
         if not is_sparse(matrix := tree.values[leaf.position]):
             return leaf
         data = widen(leaf.value, sum_dtype([leaf.value]))
         values = distinct_values(with_data(matrix, data))
-        return Leaf(values, (union(leaf.split),) + ((),) * (values.ndim - 1))
+        return Leaf(values, (union(leaf.split),) + ((),) * (values.ndim - 1), leaf.path)
 
-    return together([as_measured(leaf) for leaf in leaves]).norms(ord)
+    return list(map(as_measured, leaves))
 
 
 def global_norm(
@@ -56,7 +58,7 @@ def global_norm(
     """
     flat = flatten(tree)
     leaves = select_leaves(flat, mask, specs)
-    return _global_norm(flat, leaves, check_ord(ord)).to_float()
+    return together(_as_measured(flat, leaves)).norms(check_ord(ord)).to_float()
 
 
 def clip_grad_norm(
@@ -90,10 +92,10 @@ def clip_grad_norm(
     flat = flatten(grads)
     leaves = select_leaves(flat, mask, specs, measured=norm is None)
     if nonfinite == "raise":
-        leaves = require_finite(leaves)
+        leaves = require_finite(leaves, _as_measured(flat, leaves))
     groups = together(leaves)
     if norm is None:
-        norms = _global_norm(flat, leaves, order)
+        norms = together(_as_measured(flat, leaves)).norms(order)
     else:
         check_number("norm", norm, lambda x: not x < 0, "zero or more")
         norms = Wide.of(as_float(norm, groups.dtype))

@@ -51,7 +51,7 @@ def percentile_limit(
     recent = jnp.where(usable, push(recent, norm), recent)
     # Empty slots hold 0, so they sort before every norm.
     ordered, filled = jnp.sort(recent, stable=False), jnp.sum(recent > 0)
-    rank = jnp.clip(percentile / 100, 0, 1) * (filled - 1)
+    rank = jnp.clip(percentile / 100, 0, 1) * (filled - 1).astype(percentile.dtype)
     below = jnp.floor(rank)
     index = recent.size - filled + below.astype(filled.dtype)
     low, high = (ordered[jnp.minimum(i, recent.size - 1)] for i in (index, index + 1))
@@ -111,7 +111,8 @@ def zscore_limit(
     running = choose(is_warm, {"mean": new_mean, "std": new_std}, history["running"])
 
     pending = _gather(history["pending"], norm)
-    adopt = pending["length"] >= jnp.where(is_warm, PATIENCE, warmup_steps)
+    length = pending["length"].astype(warmup_steps.dtype)
+    adopt = length >= jnp.where(is_warm, PATIENCE, warmup_steps)
     running = choose(adopt, {key: pending[key] for key in running}, running)
     restart = adopt | (is_warm & ~is_spike)
     pending = choose(restart, jax.tree.map(jnp.zeros_like, pending), pending)
@@ -154,7 +155,7 @@ def per_leaf_limits(
     old = jax.tree.map(lambda column: column[slots], history["leaves"])
     level = old["level"]
     raw, usable = observe(norms, level.dtype)
-    is_warm = history["steps_seen"] >= warmup_steps
+    is_warm = history["steps_seen"].astype(warmup_steps.dtype) >= warmup_steps
 
     # In warm-up all leaves share one factor, and so one NaN as well.
     total, cap = _total(norms), Wide.of(max_norm)
@@ -169,12 +170,10 @@ def per_leaf_limits(
     starved_steps = jnp.where(is_starved, old["starved_steps"] + 1, 0)
     starved_level = jnp.where(is_starved, _least(old["starved_level"], raw), 0)
     recovers = starved_steps >= PATIENCE
+    followed = jnp.where(recovers, starved_level, smoothed)
+    followed = jnp.where(level == 0, clipped, followed)
     new = {
-        "level": jnp.select(
-            [~is_warm, level == 0, recovers],
-            [_least(level, raw), clipped, starved_level],
-            smoothed,
-        ),
+        "level": jnp.where(is_warm, followed, _least(level, raw)),
         "starved_steps": jnp.where(recovers, 0, starved_steps),
         "starved_level": jnp.where(recovers, 0, starved_level),
     }

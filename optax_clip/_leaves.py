@@ -13,7 +13,7 @@ import numpy as np
 
 from optax_clip._masks import Mask, selected
 from optax_clip._shards import Layout, Specs, Split, device_count
-from optax_clip._sparse import densify, is_sparse
+from optax_clip._sparse import densify, is_sparse, with_data
 from optax_clip._tree import FlatTree, PyTree, align, flatten, is_absent, quote
 
 
@@ -88,8 +88,15 @@ def as_floating(value: Any, path: str) -> jax.Array:
 
 
 def flatten_dense(tree: PyTree) -> FlatTree:
+    """Sparse leaves become dense, and stay wide until the tree is rebuilt."""
     flat = flatten(tree)
-    return dataclasses.replace(flat, values=[densify(value) for value in flat.values])
+    values, dtypes = list(flat.values), {}
+    for position, value in enumerate(flat.values):
+        if is_sparse(value) and is_inexact(value):
+            dtypes[position] = value.dtype
+            value = with_data(value, widen(value.data, sum_dtype([value])))
+        values[position] = densify(value)
+    return dataclasses.replace(flat, values=values, dtypes=dtypes)
 
 
 def select_leaves(

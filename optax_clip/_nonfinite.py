@@ -20,14 +20,16 @@ def _raise_first(names: Sequence[str], flags: Any) -> np.ndarray:
     return np.ones((), bool)
 
 
-def require_finite(leaves: Sequence[Leaf], weights: Sequence[Leaf] = ()) -> list[Leaf]:
-    """Returns `leaves` if they and `weights` are finite, and raises otherwise."""
+def require_finite(
+    leaves: Sequence[Leaf], grads: Sequence[Leaf], weights: Sequence[Leaf] = ()
+) -> list[Leaf]:
+    """Returns `leaves` if `grads` and `weights` are finite, and raises otherwise."""
     if not leaves:
         return []
-    names = [f"The gradient at {quote(leaf.path)}" for leaf in leaves]
+    names = [f"The gradient at {quote(leaf.path)}" for leaf in grads]
     names += [f"The weight at {quote(leaf.path)}" for leaf in weights]
     check = functools.partial(_raise_first, names)
-    flags = jnp.stack([~jnp.isfinite(x.value).all() for x in (*leaves, *weights)])
+    flags = jnp.stack([~jnp.isfinite(x.value).all() for x in (*grads, *weights)])
     if not isinstance(flags, jax.core.Tracer):
         check(flags)
         return list(leaves)

@@ -52,7 +52,7 @@ def _clip_and_sum(
     _check_batch(batched)
     leaves = select_leaves(tree, mask, specs)
     if nonfinite == "raise":
-        leaves = require_finite(leaves)
+        leaves = require_finite(leaves, leaves)
     # The clipped values stay wide until they have been summed.
     dtype = sum_dtype(leaf.value for leaf in batched)
     verdicts = judge([leaf.holding(widen(leaf.value, dtype)) for leaf in leaves])

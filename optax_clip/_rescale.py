@@ -99,7 +99,8 @@ def summarize(verdicts: Sequence[Verdict], ord: float, nonfinite: Nonfinite) -> 
         )
         split = ((), verdict.groups.mesh_axes) + ((),) * (pair.ndim - 2)
         norms.append(Leaf(pair, split))
-        flags.append(Leaf(jnp.stack([over, bad]).reshape(pair.shape) * 1.0, split))
+        both = jnp.stack([over, bad]).reshape(pair.shape)
+        flags.append(Leaf(both.astype(float), split))
     before, after_all = _combine(norms, ord)
     over_count, bad_count = _combine(flags, 1.0)
     group_count = sum(leaf.size for leaf in flags) // 2

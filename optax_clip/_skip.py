@@ -49,12 +49,13 @@ def _test_outlier(
     unit = jnp.max(jnp.abs(series["capped"]), where=is_filled, initial=0)
     unit = jnp.clip(unit, 2.0**-100, 2.0**100)
     earlier = jnp.where(is_filled, series["capped"] / unit, 0)
-    mean = earlier.sum() / jnp.maximum(filled, 1)
+    count = filled.astype(earlier.dtype)
+    mean = earlier.sum() / jnp.maximum(count, 1)
     squares = jnp.sum((earlier - mean) ** 2, where=is_filled)
-    std = jnp.sqrt(squares / jnp.maximum(filled - 1, 1))
+    std = jnp.sqrt(squares / jnp.maximum(count - 1, 1))
     std = jnp.maximum(std, _LEAST_DEVIATION * jnp.abs(mean))
     threshold = (unit * (mean + num_stds * std)).astype(value.dtype)
-    is_outlier = usable & (filled >= max(window / 2, 2)) & (value > threshold)
+    is_outlier = usable & (count >= max(window / 2, 2)) & (value > threshold)
 
     raw = push(series["raw"], value)
     streak = jnp.where(is_outlier, series["streak"] + 1, 0)
@@ -156,7 +157,9 @@ def skip_bad_steps(
             raise ValueError(
                 f"`state` must come from the `init` of {name}; got {state!r}."
             )
-        tree = flatten_dense(updates)
+        # Judged as the optimizer will get it: a sparse leaf's sum may overflow.
+        updates = flatten_dense(updates).rebuild({})
+        tree = flatten(updates)
         leaves = select_leaves(tree, mask, specs)
         history = dict(state.history)
         dtype = history["norms"]["raw"].dtype
@@ -177,7 +180,7 @@ def skip_bad_steps(
         # The optimizer always runs, so no device misses a collective inside it, and
         # the selects fuse into its loops where a `cond` would copy its state.
         new_updates, inner_state = inner.update(
-            _zero_where(skip, tree.rebuild({})), state.inner_state, params, **extra_args
+            _zero_where(skip, updates), state.inner_state, params, **extra_args
         )
         inner_state = choose(skip, state.inner_state, inner_state)
         record = state.clip_metrics

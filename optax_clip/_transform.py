@@ -153,7 +153,7 @@ def clipper(rule: Rule, options: Options) -> optax.GradientTransformationExtraAr
         if rule.reads_weights:
             weights = select_weights(params, tree, leaves, options.specs)
         if options.nonfinite == "raise":
-            leaves = require_finite(leaves, weights)
+            leaves = require_finite(leaves, leaves, weights)
 
         arguments = {k: _evaluate(k, v, state) for k, v in rule.limits.items()}
         history = state.history if has_state else {}

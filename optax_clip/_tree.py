@@ -57,6 +57,8 @@ class FlatTree:
     keys: list[Keys]
     values: list[Any]
     treedef: Any
+    dtypes: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    """By position, the dtypes that `rebuild` restores in leaves that were widened."""
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -64,10 +66,11 @@ class FlatTree:
 
     def rebuild(self, replacements: Mapping[int, Any]) -> PyTree:
         """The tree, with new values at the given positions."""
-        return self.treedef.unflatten(
-            replacements.get(position, value)
-            for position, value in enumerate(self.values)
-        )
+        values = [replacements.get(i, value) for i, value in enumerate(self.values)]
+        for position, dtype in self.dtypes.items():
+            if values[position].dtype == self.values[position].dtype:
+                values[position] = values[position].astype(dtype)
+        return self.treedef.unflatten(values)
 
 
 def flatten(tree: PyTree) -> FlatTree:

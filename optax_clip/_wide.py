@@ -37,6 +37,7 @@ class Wide:
         bits = jax.lax.bitcast_convert_type(value, f"int{info.bits}")
         exponent = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
         exponent = jnp.clip(exponent, info.minexp, -info.minexp)
+        exponent = jnp.where(value == 0, 0, exponent)  # Or its derivative overflows.
         return Wide(value * _power_of_two(-exponent, value.dtype), exponent + shift)
 
     @staticmethod
@@ -87,9 +88,8 @@ class Wide:
         In this order a value and its derivatives stay in range while it is scaled down.
         """
         info = jnp.finfo(self.dtype)
-        most = jnp.clip(
-            self.exponent + (self.exponent < 0), info.minexp, info.maxexp - 1
-        )
+        most = jnp.where(self.exponent < 0, self.exponent + 1, self.exponent)
+        most = jnp.clip(most, info.minexp, info.maxexp - 1)
         rest = self.mantissa * _power_of_two(self.exponent - most, self.dtype)
         return _power_of_two(most, self.dtype), rest
 

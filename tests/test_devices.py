@@ -229,6 +229,14 @@ def test_clipped_fraction_counts_each_unit_once():
     chex.assert_trees_all_close(figures(split[1]), figures(whole[1]), rtol=1e-5)
 
 
+@each(TRANSFORMATIONS, "global", "adagc")
+def test_vmap_over_an_explicit_axis(case):
+    rows, tx = np.array([[3, 4], [0.3, 0.4]], np.float32), case.build()
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        update = jax.jit(jax.vmap(lambda row: tx.update(row, tx.init(row))[0]))
+        assert_close(update(jax.device_put(rows, P("d"))), [[0.6, 0.8, 0.3, 0.4]])
+
+
 def test_derivatives_cross_shards():
     def gradient(update):
         return jax.jit(jax.grad(lambda g: update(g, PARAMS)[0]["vector"].sum()))(GRADS)

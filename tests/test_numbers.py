@@ -286,3 +286,18 @@ def test_every_bfloat16_is_rounded_as_a_cast_would():
     is_normal = ~(np.abs(wide) < 2.0**-124)
     got = np.asarray(result, np.float32)
     np.testing.assert_array_equal(got[is_normal], expected[is_normal])
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_the_derivative_at_a_limit_of_zero(jacobian):
+    slope = jax.jit(jacobian(lambda limit: oc.clip_grad_norm(array(3, 4), limit)[0]))
+    assert_close(slope(0.0), [[0.6, 0.8]])
+
+
+@each(EVERYTHING)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_no_implicit_promotion(case, dtype):
+    tx, grads = case.build(stats="leaves"), random_tree(0, dtype)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        result, _ = jax.eval_shape(lambda g: tx.update(g, tx.init(g), g), grads)
+    chex.assert_trees_all_equal_shapes_and_dtypes(result, grads)

@@ -70,3 +70,31 @@ def test_memory_follows_the_stored_values():
     compiled = jax.jit(lambda g: oc.clip_grad_norm(g, 1.0)).lower(grads).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 100_000
     assert compiled(grads)[1] == pytest.approx(128**0.5)
+
+
+def repeated(*values, dtype=jnp.float32):
+    indices = np.zeros((len(values), 1), int)
+    return BCOO((array(*values, dtype=dtype), indices), shape=(2,))
+
+
+@each(TRANSFORMATIONS, "clip", "global", "leaf", "agc", "adagc")
+@pytest.mark.parametrize(
+    ("values", "dtype"), [([6e4] * 2, jnp.float16), ([2**-9] * 1000, jnp.bfloat16)]
+)
+def test_duplicates_are_summed_in_float32(case, values, dtype):
+    result = clipped(case.build(), repeated(*values, dtype=dtype), jnp.ones(2, dtype))
+    assert result.dtype == dtype
+    assert_close(result, case.first_step([[sum(values), 0]], [np.ones(2)]))
+
+
+def test_a_sum_that_overflows_its_dtype_is_skipped():
+    grads = repeated(6e4, 6e4, dtype=jnp.float16)
+    tx = oc.skip_bad_steps(optax.identity())
+    assert clipped(tx, grads, jnp.ones(2, jnp.float16)).tolist() == [0, 0]
+
+
+def test_raising_goes_by_the_dense_form():
+    with pytest.raises(RuntimeError, match="'rows' is non-finite"):
+        oc.clip_grad_norm({"rows": repeated(3e38, 3e38)}, 1.0, nonfinite="raise")
+    padded = BCOO((array(3, np.nan), np.array([[0], [2]])), shape=(2,))
+    assert oc.clip_grad_norm(padded, 1.0, nonfinite="raise")[1] == 3
