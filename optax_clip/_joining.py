@@ -19,6 +19,8 @@ Member = tuple[Leaf, Axes]
 
 # From this size on, XLA's CPU backend reduces with a ready-made kernel.
 _LARGE = 4096
+# The time to compile a concatenation grows faster than its number of operands.
+_MOST_JOINED = 1024
 
 
 def likeness(member: Member) -> str:
@@ -33,7 +35,8 @@ def concatenate_small(members: Sequence[Member]) -> list[Member]:
     # is then copied once, not once for each sum.
     batches: dict[tuple[Any, MeshAxes], list[jax.Array]] = {}
     for index, (leaf, _) in enumerate(members):
-        kind = leaf.value.dtype.name if leaf.value.size < _LARGE else index
+        is_small = leaf.value.size < _LARGE
+        kind = (leaf.value.dtype.name, index // _MOST_JOINED) if is_small else index
         batches.setdefault((kind, union(leaf.split)), []).append(leaf.value.ravel())
     return [
         (Leaf(jax.lax.concatenate(values, 0), (mesh_axes,)), (0,))

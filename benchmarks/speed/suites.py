@@ -176,7 +176,9 @@ def leaves(settings: Settings) -> None:
     for count in (1000, 10_000):
         grads = random_tree(small_leaves(count), GRADIENT_STDS["clips"], "float32")
         rivals = {"global": _alone(clipper, grads)}
-        race(f"alone {count} leaves", rivals, grads, None, 2, restart=True)
+        race(
+            f"alone {count} leaves", rivals, grads, None, settings.repeats, restart=True
+        )
 
 
 def sparse(settings: Settings) -> None:
