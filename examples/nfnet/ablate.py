@@ -46,12 +46,14 @@ METHODS = {
         for t in (0.1, 0.3, 1.0)
     },
 }
-_RIVALS = (
+_RIVALS_AT_FOCUS = (
     "no clipping, long warm-up",
+    "AGC 0.08",
     "AGC 0.01, classifier too",
     "AGC 0.01, leaf-wise",
     "global norm 0.3",
 )
+_RIVALS_AT_LARGEST = ("no clipping, long warm-up", "AGC 0.04", "AGC 0.16")
 
 
 class Cell(NamedTuple):
@@ -61,12 +63,13 @@ class Cell(NamedTuple):
 
 
 def plan(batch_sizes: Sequence[int], focus: int, seeds: int) -> list[Cell]:
-    """One seed of every cell, then the other seeds of those that carry a conclusion."""
+    """One seed of every cell, and all seeds of those that carry a conclusion."""
     cells = [Cell(method, size, 0) for method in _GRID for size in batch_sizes]
     cells += [Cell(method, focus, 0) for method in METHODS]
     repeated = [(method, size) for size in batch_sizes for method in _GRID[:2]]
-    repeated += [(method, focus) for method in _RIVALS]
-    cells += [Cell(*each, seed) for each in repeated for seed in range(1, seeds)]
+    repeated += [(method, focus) for method in _RIVALS_AT_FOCUS]
+    repeated += [(method, max(batch_sizes)) for method in _RIVALS_AT_LARGEST]
+    cells += [Cell(*each, seed) for each in repeated for seed in range(seeds)]
     return list(dict.fromkeys(cells))
 
 
