@@ -14,6 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+import optax_clip as oc
 from examples.common.run import Record, Run
 from examples.nfnet import data
 from examples.nfnet.batches import Batch, training_batches
@@ -40,6 +41,9 @@ METHODS = {
     "no clipping, long warm-up": Method("none", warmup=0.75),
     **{f"AGC {t}": Method(options={"clipping": t}) for t in THRESHOLDS},
     "AGC 0.01, classifier too": Method(options={"mask": None}),
+    "AGC 0.01, skip gains free": Method(
+        options={"mask": oc.select(exclude=["head/kernel", "skip_gain"])}
+    ),
     "AGC 0.01, leaf-wise": Method(options={"axis": _WHOLE_LEAF}),
     **{
         f"global norm {t}": Method("clip_by_global_norm", {"max_norm": t, "mask": None})
@@ -50,6 +54,7 @@ _RIVALS_AT_FOCUS = (
     "no clipping, long warm-up",
     "AGC 0.08",
     "AGC 0.01, classifier too",
+    "AGC 0.01, skip gains free",
     "AGC 0.01, leaf-wise",
     "global norm 0.3",
 )
