@@ -269,6 +269,13 @@ def test_the_ablation_resumes_cell_by_cell(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "ablation.png").exists()
 
 
+def test_the_manual_shows_the_whole_stored_ablation():
+    records = Run(ROOT / "docs/results/ablation").records()
+    stored = [ablate.Cell(r["method"], r["batch_size"], r["seed"]) for r in records]
+    assert sorted(stored) == sorted(ablate.plan((256, 1024, 4096), 1024, 3))
+    assert ablate.table(records) in (ROOT / "docs/nfnet.md").read_text(encoding="utf-8")
+
+
 @pytest.fixture
 def released(tmp_path):
     """A run of the first release, with its checkpoint of step 12 and its whole log.
