@@ -134,7 +134,7 @@ def init_per_leaf(leaf_count: int, dtype: Any) -> History:
 
 
 def _total(norms: Wide) -> Wide:
-    unit = Wide(jnp.ones((), norms.dtype), norms.exponent.max())
+    unit = Wide(jnp.ones((), norms.dtype), norms.above_zero().exponent.max())
     return unit * Wide.of(root(jnp.sum((norms / unit).to_float() ** 2), 2))
 
 

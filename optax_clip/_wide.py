@@ -89,7 +89,9 @@ class Wide:
         """
         info = jnp.finfo(self.dtype)
         most = jnp.where(self.exponent < 0, self.exponent + 1, self.exponent)
-        most = jnp.clip(most, info.minexp, info.maxexp - 1)
+        # Zero may have any exponent, and must not scale a value up to inf first.
+        highest = jnp.where(self.mantissa == 0, 0, info.maxexp - 1)
+        most = jnp.clip(most, info.minexp, highest.astype(most.dtype))
         rest = self.mantissa * _power_of_two(self.exponent - most, self.dtype)
         return _power_of_two(most, self.dtype), rest
 

@@ -288,6 +288,24 @@ def test_every_bfloat16_is_rounded_as_a_cast_would():
     np.testing.assert_array_equal(got[is_normal], expected[is_normal])
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, c64])
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda g, size: clipped(oc.clip(0), g),
+        lambda g, size: clipped(oc.clip_by_global_norm(0), g),
+        lambda g, size: clipped(oc.clip_by_block_rms(0), g),
+        lambda g, size: clipped(oc.adaptive_grad_clip(0), g, jnp.full_like(g, size)),
+        lambda g, size: oc.clip_grad_norm(g, 0, norm=size)[0],
+    ],
+)
+def test_a_limit_of_zero_gives_zero_at_every_scale(clip, dtype):
+    sizes = array(0, 1e-37, 1e-19, 1, 4, 1e19, 3e38)
+    grads = jnp.outer(sizes, array(1, -1)).astype(dtype)
+    for_all_pairs = jax.vmap(jax.vmap(clip, (None, 0)), (0, None))
+    np.testing.assert_array_equal(jax.jit(for_all_pairs)(grads, sizes), 0)
+
+
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_the_derivative_at_a_limit_of_zero(jacobian):
     slope = jax.jit(jacobian(lambda limit: oc.clip_grad_norm(array(3, 4), limit)[0]))
