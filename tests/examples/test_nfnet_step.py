@@ -225,7 +225,7 @@ def test_bfloat16_computes_narrow_and_returns_float32(case, plain_gradient):
         for each in (got, plain_gradient(params, KEY, 0, batch))
     )
     # bfloat16 has eight bits, and standardising weights subtracts close numbers.
-    assert 0 < np.linalg.norm(got - exact) < 0.15 * np.linalg.norm(exact)
+    assert 0 < np.linalg.norm(got - exact) < 0.1 * np.linalg.norm(exact)
 
 
 def test_scores_count_ranks_and_not_padding(monkeypatch):
