@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -20,6 +21,12 @@ from tests.helpers import array, assert_close, assert_same_bits
 
 RELEASED = Path(__file__).parent / "released"
 PARAMS = {"layer": {"bias": array(1, 2), "kernel": array([1, 2], [3, 4])}}
+
+
+def nan_above_20(grads, _):
+    return jax.tree.map(lambda x: jnp.where(x > 20, jnp.nan, x), grads)
+
+
 SAVED = {
     "clip": oc.clip(1.0, stats=True),
     "clip_by_value": oc.clip_by_value(-1.0, optax.linear_schedule(1.0, 2.0, 10)),
@@ -34,6 +41,8 @@ SAVED = {
     "details": oc.skip_bad_steps(optax.sgd(0.1), window=8, stats="details"),
     "clip_by_rule": oc.clip_by_rule(lambda n, h: (h, n), 1.0, per_leaf=True),
     "watch": oc.watch(stacks={"kernel": 0}, weights=True, window=4, keep=2),
+    "stacked": oc.adagc(warmup_steps=3, stacks={"kernel": 0}, stats="leaves"),
+    "watched_nan": optax.chain(optax.stateless(nan_above_20), oc.watch(window=8)),
 }
 
 
