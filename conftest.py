@@ -3,6 +3,7 @@
 import os
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import optax
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import optax_clip as oc
 
 jax.config.update("jax_num_cpu_devices", 8)
+if not hasattr(jax, "enable_x64"):  # JAX 0.7 has it under another name.
+    jax.enable_x64 = jax.experimental.enable_x64
 
 
 def pytest_addoption(parser):
@@ -40,6 +43,23 @@ def full_compiler(pytestconfig):
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda", "tpu"])
+def backend(request):
+    """Runs the code that is written for each platform, on the one that is here."""
+    if request.param == jax.default_backend():
+        yield request.param
+        return
+
+    def pick(*args, default=None, **branches):
+        return branches.get(request.param, default)(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", pick)
+        jax.clear_caches()
+        yield request.param
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="session")

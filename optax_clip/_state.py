@@ -4,6 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
+import jax.export
 import optax
 
 History = dict[str, Any]

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_clip import _compat
+
 
 def _is_exact(value: Any, dtype: Any) -> bool:
     if not all(jnp.issubdtype(each, jnp.number) for each in (value.dtype, dtype)):
@@ -44,8 +46,8 @@ def sharding_of(leaf: Any) -> jax.sharding.Sharding | None:
         return None
     sharding = getattr(leaf, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        mesh = jax.sharding.get_mesh()  # `jax.eval_shape` names no devices.
-        return None if mesh.empty else jax.NamedSharding(mesh, leaf.sharding.spec)
+        mesh = _compat.concrete_mesh()  # `jax.eval_shape` names no devices.
+        return None if mesh is None else jax.NamedSharding(mesh, leaf.sharding.spec)
     return sharding
 
 

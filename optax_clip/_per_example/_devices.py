@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_clip import _compat
 from optax_clip._per_example._jaxpr import collective_axes
 from optax_clip._tree._flat import PyTree, flatten
 from optax_clip._tree._reduced import without_reduced
@@ -35,7 +36,7 @@ def example_axes(
         return ()
     losses = jax.vmap(lambda example: loss(params, example)[0])
     (aval,) = jax.make_jaxpr(losses)(batch).out_avals
-    return union([aval.manual_axis_type.varying, varying_axes(weights)])
+    return union([_compat.varying(aval), varying_axes(weights)])
 
 
 def shard_axes(param: jax.Array, examples: MeshAxes) -> MeshAxes:
@@ -48,7 +49,7 @@ def make_varying(tree: PyTree, axes: MeshAxes) -> PyTree:
 
     def cast(value: jax.Array) -> jax.Array:
         missing = tuple(axis for axis in axes if axis not in varying_axes(value))
-        return jax.lax.pcast(value, missing, to="varying") if missing else value
+        return _compat.cast_to_varying(value, missing) if missing else value
 
     return jax.tree.map(cast, tree)
 

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from optax_clip import _compat
+from optax_clip._jaxprs import interpret
 from optax_clip._per_example._products import Product
 from optax_clip._tree._shards import union, varying_axes
 
@@ -36,21 +38,12 @@ class Known(NamedTuple):
 
 def evaluate(jaxpr: Any, args: Sequence[Known]) -> list[Known]:
     """Runs a jaxpr, closed or not."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    variables = [*jaxpr.constvars, *jaxpr.invars]
-    known = dict(zip(variables, [*map(Known, consts), *args], strict=True))
+    return interpret(jaxpr, args, _apply, _constant)
 
-    def read(atom: Any) -> Known:
-        if not isinstance(atom, core.Literal):
-            return known[atom]
-        is_zero = not jnp.ndim(atom.val) and atom.val == 0
-        return Known(atom.val, [] if is_zero else None)
 
-    for eqn in jaxpr.eqns:
-        with eqn.ctx.manager:
-            results = _apply(eqn, list(map(read, eqn.invars)))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def _constant(value: Any) -> Known:
+    is_zero = not (isinstance(value, jax.Array) or jnp.ndim(value)) and value == 0
+    return Known(value, [] if is_zero else None)
 
 
 def _apply(eqn: core.JaxprEqn, args: list[Known]) -> list[Known]:
@@ -59,14 +52,14 @@ def _apply(eqn: core.JaxprEqn, args: list[Known]) -> list[Known]:
         return evaluate(params["jaxpr"], args)
     if primitive is core.primitives.scan_p and _is_plain_scan(eqn):
         return _scan(eqn, args)
-    if primitive is core.primitives.remat_p and not eqn.effects:
+    if primitive.name == "remat2" and not eqn.effects:
         return evaluate(
             params["jaxpr"], _fenced(args) if params["prevent_cse"] else args
         )
-    result = primitive.bind(*values, **primitive.get_bind_params(params))
-    if primitive.multiple_results:
-        return list(map(Known, result))
-    return [Known(result, _terms(eqn, args) if _is_float(eqn.outvars[0]) else None)]
+    results = _compat.bind(eqn, *values)
+    if primitive.multiple_results or not _is_float(eqn.outvars[0]):
+        return list(map(Known, results))
+    return [Known(results[0], _terms(eqn, args))]
 
 
 def _fenced(args: list[Known]) -> list[Known]:
@@ -227,8 +220,9 @@ def _added(terms: list[Any] | None, markers: Any) -> list[Product] | None:
 def collective_axes(jaxpr: Any) -> set[Any]:
     """The named axes along which anything in a jaxpr passes between devices."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    found = set().union(*map(collective_axes, core.subjaxprs(jaxpr)))
+    found: set[Any] = set()
     for eqn in jaxpr.eqns:
+        found.update(*map(collective_axes, _compat.inner_jaxprs(eqn)))
         if eqn.primitive.name not in _LOCAL:
             axes = eqn.params.get("axis_name") or eqn.params.get("axes") or ()
             found.update(axes if isinstance(axes, tuple) else [axes])

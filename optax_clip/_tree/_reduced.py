@@ -17,7 +17,8 @@ def _reduced_axes(value: Any) -> frozenset[Any]:
 
 def _marked(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
     sharding = jax.typeof(value).sharding
-    return jax.reshard(value, sharding.update(spec=sharding.spec.update(reduced=axes)))
+    spec = sharding.spec.update(reduced=axes)
+    return jax.sharding.reshard(value, sharding.update(spec=spec))
 
 
 def without_reduced(value: Any) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec, get_abstract_mesh
 
+from optax_clip import _compat
+from optax_clip._compat import manual_axes
 from optax_clip._tree._flat import (
     FlatTree,
     PyTree,
@@ -23,10 +25,6 @@ Specs = PartitionSpec | PyTree | None
 MeshAxes = tuple[Hashable, ...]
 Split = tuple[MeshAxes, ...]
 """For each dimension of a leaf, the named axes that it is split over."""
-
-
-def manual_axes() -> MeshAxes:
-    return tuple(get_abstract_mesh().manual_axes)
 
 
 def union(groups: Iterable[Iterable[Hashable]]) -> MeshAxes:
@@ -50,7 +48,7 @@ def _is_bound(axis: Hashable) -> bool:
 
 
 def varying_axes(value: jax.Array) -> MeshAxes:
-    return union([jax.typeof(value).manual_axis_type.varying])
+    return union([_compat.varying(jax.typeof(value))])
 
 
 def is_first_replica(axes: MeshAxes) -> jax.Array:
@@ -62,13 +60,8 @@ def mesh_of(value: jax.Array) -> Any:
     return get_abstract_mesh() if mesh.empty else mesh
 
 
-def _partitions(spec: PartitionSpec) -> tuple[Any, ...]:
-    # JAX 0.10.0 lacks `partitions`, and later versions cannot iterate a reduced spec.
-    return tuple(getattr(spec, "partitions", spec))
-
-
 def explicit_spec(value: jax.Array) -> tuple[Any, ...]:
-    return _partitions(jax.typeof(value).sharding.spec)
+    return _compat.partitions(jax.typeof(value).sharding.spec)
 
 
 def is_local(value: jax.Array) -> bool:
@@ -129,7 +122,7 @@ def check_specs(specs: Specs) -> None:
 
 
 def _entries(spec: Any) -> Split:
-    entries = () if is_absent(spec) else _partitions(spec)
+    entries = () if is_absent(spec) else _compat.partitions(spec)
     return tuple(
         entry if isinstance(entry, tuple) else () if entry is None else (entry,)
         for entry in entries
@@ -201,8 +194,7 @@ class LeafSpecs:
 
 
 def check_reduced(path: str, value: jax.Array) -> None:
-    aval = jax.typeof(value)
-    if axes := union([aval.sharding.spec.unreduced, aval.manual_axis_type.unreduced]):
+    if axes := union([_compat.unreduced(jax.typeof(value))]):
         raise ValueError(
             f"The leaf at {quote(path)} is unreduced over {axes[0]!r}, so each device "
             "holds only a term of it. Sum the terms first, with `jax.reshard` to a "

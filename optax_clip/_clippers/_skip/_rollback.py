@@ -1,20 +1,27 @@
 """Runs an optimizer's update, and keeps its old state if the step is skipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 
+from optax_clip._compat import bind
+from optax_clip._jaxprs import interpret
 from optax_clip._tree._flat import PyTree
 
 _Update = Callable[[], tuple[PyTree, PyTree]]
+_TRACED = object()
 
 
 def _is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float, complex))
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
 
 
 def keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:
@@ -22,7 +29,7 @@ def keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:
         if _is_numeric(new):
             return jnp.where(skip, old, new)
         # Such as a string, which only an eager step can change.
-        return old if not isinstance(skip, jax.core.Tracer) and skip else new
+        return old if not _is_traced(skip) and skip else new
 
     return jax.tree.map(choose, old, new)
 
@@ -37,54 +44,55 @@ def update_unless(
     that choice. Chosen only at the end, the old array would have two readers, and XLA
     would copy it rather than write it in place.
     """
-    if not isinstance(skip, jax.core.Tracer):
+    if not _is_traced(skip):
         updates, new = update()
         return updates, keep_if(skip, old, new)
 
-    # What is not traced, such as a string, goes round the jaxpr.
-    untraced: list[Any] = []
-    treedefs: list[Any] = []
+    given: list[Any] = []
+    jaxpr = jax.make_jaxpr(lambda: _note_untraced(update(), given))()
+    (result,) = given
+    variables = _fill(result, jaxpr.jaxpr.outvars)[1]
 
-    def tracers() -> list[Any]:
-        flat, treedef = jax.tree.flatten(update())
-        untraced.extend(None if isinstance(x, jax.core.Tracer) else x for x in flat)
-        treedefs.append(treedef)
-        return [leaf for leaf in flat if isinstance(leaf, jax.core.Tracer)]
+    # One array may stand twice in the new state. It is chosen early for one place.
+    replaces: dict[core.Var, Any] = {}
 
-    closed = jax.make_jaxpr(tracers)()
-    variables = iter(closed.jaxpr.outvars)
-    results = [next(variables) if x is None else x for x in untraced]
-    updates, new = treedefs[0].unflatten(results)
+    def plan(was: Any, variable: Any) -> None:
+        if isinstance(variable, core.Var) and variable in made and _fits(was, variable):
+            replaces[variable] = was
 
-    # One array may stand twice in the new state, each time with its own old value.
-    pairs: list[tuple[Any, Any]] = []
-    jax.tree.map(lambda *pair: pairs.append(pair), old, new)
-    early = {x: was for was, x in pairs if isinstance(x, core.Var) and np.ndim(was)}
-    values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    made = {variable for eqn in jaxpr.eqns for variable in eqn.outvars}
+    jax.tree.map(plan, old, variables)
 
-    def read(atom: Any) -> Any:
-        if isinstance(atom, core.Literal):
-            return atom.val
-        return values[atom] if isinstance(atom, core.Var) else atom
+    def apply(eqn: core.JaxprEqn, values: list[Any]) -> list[Any]:
+        return [
+            jnp.where(skip, replaces[variable], value)
+            if variable in replaces
+            else value
+            for variable, value in zip(eqn.outvars, bind(eqn, *values), strict=True)
+        ]
 
-    chosen = set()
-    for eqn in closed.jaxpr.eqns:
-        params = eqn.primitive.get_bind_params(eqn.params)
-        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(
-            eqn.source_info.traceback, name_stack=stack
-        )
-        with origin, eqn.ctx.manager:
-            made = eqn.primitive.bind(*map(read, eqn.invars), **params)
-        made = made if eqn.primitive.multiple_results else [made]
-        for variable, value in zip(eqn.outvars, made, strict=True):
-            if variable in early and jax.typeof(early[variable]) == variable.aval:
-                value = jnp.where(skip, early[variable], value)
-                chosen.add((variable, id(early[variable])))
-            values[variable] = value
+    def finish(was: Any, variable: Any, value: Any) -> Any:
+        is_chosen = isinstance(variable, core.Var) and replaces.get(variable) is was
+        return value if is_chosen else keep_if(skip, was, value)
 
-    def finish(was: Any, atom: Any) -> Any:
-        is_chosen = isinstance(atom, core.Var) and (atom, id(was)) in chosen
-        return read(atom) if is_chosen else keep_if(skip, was, read(atom))
+    updates, new = _fill(result, interpret(jaxpr, [], apply))
+    return updates, jax.tree.map(finish, old, variables, new)
 
-    return jax.tree.map(read, updates), jax.tree.map(finish, old, new)
+
+def _fits(was: Any, variable: core.Var) -> bool:
+    """Whether choosing between the two gives the type that the rest was traced for."""
+    if not np.ndim(was):  # A scalar is cheap to copy.
+        return False
+    old, new = jax.typeof(was), variable.aval
+    return old == new or (old.weak_type and old.update(weak_type=False) == new)
+
+
+def _note_untraced(tree: PyTree, notes: list[PyTree]) -> list[jax.Array]:
+    """The tracers in `tree`. The rest, such as a string, goes round the jaxpr."""
+    notes.append(jax.tree.map(lambda x: _TRACED if _is_traced(x) else x, tree))
+    return list(filter(_is_traced, jax.tree.leaves(tree)))
+
+
+def _fill(tree: PyTree, values: Iterable[Any]) -> PyTree:
+    remaining = iter(values)
+    return jax.tree.map(lambda x: next(remaining) if x is _TRACED else x, tree)

@@ -1,0 +1,62 @@
+"""All that differs between the versions of JAX that we support."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+_VERSION = jax.__version_info__
+
+
+def manual_axes() -> tuple[Hashable, ...]:
+    """The axes of the `shard_map` and `pmap` calls that we are inside of."""
+    if jax.config.values.get("jax_pmap_shmap_merge", True):
+        return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    # The older `pmap` has no mesh, and only this lists its axis. Without it, devices
+    # would not skip a step together. It lists a named `vmap` too.
+    return tuple(jax.core.unsafe_get_axis_names_DO_NOT_USE())  # type: ignore[attr-defined]
+
+
+def varying(aval: Any) -> frozenset[Hashable]:
+    """The manual axes along which a value of this type differs between devices."""
+    return aval.manual_axis_type.varying if _VERSION >= (0, 10) else aval.vma
+
+
+def unreduced(aval: Any) -> frozenset[Hashable]:
+    """The axes along which each device holds only a term of the value."""
+    manual = aval.manual_axis_type.unreduced if _VERSION >= (0, 10) else ()
+    return frozenset([*aval.sharding.spec.unreduced, *manual])
+
+
+def cast_to_varying(value: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(value, axes, to="varying")
+    return jax.lax.pvary(value, axes)  # type: ignore[attr-defined]
+
+
+def partitions(spec: jax.sharding.PartitionSpec) -> tuple[Any, ...]:
+    # Before 0.10.1 there is no `partitions`, and since, a reduced spec has no `iter`.
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def concrete_mesh() -> jax.sharding.Mesh | None:
+    """The mesh of `jax.set_mesh`, with its devices."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return None
+    if hasattr(jax.sharding, "get_mesh"):
+        return jax.sharding.get_mesh()
+    return jax.device_put(0, jax.P()).sharding.mesh
+
+
+def bind(eqn: core.JaxprEqn, *values: Any) -> list[Any]:
+    """Applies one equation of a jaxpr to `values`, and lists its results."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    results = eqn.primitive.bind(*functions, *values, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[core.Jaxpr]:
+    home: Any = core if _VERSION >= (0, 10) else jax.core
+    return home.jaxprs_in_params(eqn.params)

@@ -1,0 +1,35 @@
+"""Runs a traced program again, with a say in what each equation gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+
+def interpret(
+    jaxpr: Any,
+    args: Sequence[Any],
+    apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """The results of a jaxpr, closed or not, in which `apply` stands for each equation.
+
+    `constant` puts a literal or a closed-over value into the form that `args` have.
+    """
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*map(constant, consts), *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        # Errors and profiles go on pointing to the user's lines and scopes.
+        scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        origin = source_info_util.user_context(
+            eqn.source_info.traceback, name_stack=scopes
+        )
+        with origin, eqn.ctx.manager:
+            results = apply(eqn, list(map(read, eqn.invars)))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
