@@ -103,7 +103,7 @@ def _read(key: str, value: Any) -> Any:
         return _read_mask(value)
     if key == "optimizer" and not hasattr(value, "init"):
         return _build(value)
-    if key in ("name", "specs", "optimizer", "rule", "history"):
+    if key in ("name", "loss_name", "specs", "optimizer", "rule", "history"):
         return value
     value = _read_value(value)
     if key in ("window", "keep") and isinstance(value, float) and value.is_integer():
@@ -119,7 +119,7 @@ def from_config(
     `type` names a transformation of this library, or is `value`, `global_norm` or
     `agc` for short (`value` is `clip` if given `max_delta`, else `clip_by_value`).
     The other keys are its arguments. Letter case is ignored except in
-    patterns and `name`, and strings such as `"1e-3"`, `"inf"` and `"null"` are read
+    patterns and names, and strings such as `"1e-3"`, `"inf"` and `"null"` are read
     as what they spell. `mask` is a pattern, a list of patterns, or a mapping with
     `include` and `exclude`. The `optimizer` of `skip_bad_steps` is a transformation,
     or a config in turn.

@@ -112,7 +112,7 @@ def clipper(
             fresh = jax.eval_shape(lambda: init_history(tree)) if init_history else {}
             check_history(name, history, fresh)
             recorder.check(record)
-        elif needs_state or not (state is None or state == ()):
+        elif needs_state:
             difference = f"got a {type(state).__name__}"
             raise ValueError(foreign_state(name, difference))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_clip._state import History
@@ -93,6 +94,15 @@ def follow(levels: History, norms: jax.Array) -> tuple[jax.Array, History]:
     severity = jnp.where(is_high, excess, 0)
     severity = jnp.where(jnp.isfinite(norms), severity, jnp.finfo(level.dtype).max)
     return severity.max(), new
+
+
+def stored(norms: jax.Array) -> jax.Array:
+    """-1 stands for NaN, which would fail a trainer's check that replicas are equal."""
+    return jnp.where(jnp.isnan(norms), -1, norms)
+
+
+def restored(norms: np.ndarray) -> np.ndarray:
+    return np.where(norms < 0, np.nan, norms)
 
 
 def _blank(count: int, dtype: Any) -> History:

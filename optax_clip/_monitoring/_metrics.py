@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_clip._arguments import check_choice
+from optax_clip._arguments import check_choice, check_name
 from optax_clip._norms._groups import Groups
 from optax_clip._state import foreign_state
 from optax_clip._tree._flat import FlatTree, Keys, Shape, flatten
@@ -46,8 +46,7 @@ class Recorder(NamedTuple):
 
     def checked(self, choices: Sequence[Any] = (True, False, "leaves")) -> "Recorder":
         check_choice("stats", self.stats, choices)
-        if not isinstance(self.name, str) or not self.name:
-            raise ValueError(f"`name` must be a non-empty string; got {self.name!r}.")
+        check_name("name", self.name)
         return self._replace(tables=("leaf_norm",)) if self.stats == "leaves" else self
 
     def init(self, params: FlatTree, stack_shapes: Mapping[int, Shape]) -> Record:

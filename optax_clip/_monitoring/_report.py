@@ -11,6 +11,7 @@ import numpy as np
 
 from optax_clip._monitoring import _histogram, _text
 from optax_clip._monitoring._findings import Incident, Layer
+from optax_clip._monitoring._incidents import restored
 from optax_clip._monitoring._metrics import find_records
 from optax_clip._tree._flat import Keys, flatten
 from optax_clip._tree._stacks import layer_names
@@ -164,16 +165,18 @@ def report(state: Any, name: str | None = None) -> Report:
     leaves = sorted((str(k[1]), x) for k, x in entries.items() if k[0] == "leaf_norm")
     paths = [p for k, x in leaves for p in layer_names(k, np.shape(x)[device_axes:])]
     fields = ("first_step", "length", "norms", "usual")
-    columns = (history("incidents", "kept", field).tolist() for field in fields)
+    columns = (history("incidents", "kept", field) for field in fields)
     incidents = []
-    for step, length, norms, usual in sorted(zip(*columns, strict=True)):
+    first_steps, lengths, stored, usuals = columns
+    lists = (x.tolist() for x in (first_steps, lengths, restored(stored), usuals))
+    for step, length, norms, usual in sorted(zip(*lists, strict=True)):
         if length:
             layers = tuple(map(Layer, paths, norms[1:], usual[1:]))
             incidents.append(
                 Incident(step, length, norms[0], usual[0], layers).ranked()
             )
 
-    steps, recent = int(read(arrays["step",])), history("recent")
+    steps, recent = int(read(arrays["step",])), restored(history("recent"))
     recent = recent[np.arange(max(steps - len(recent), 0), steps) % len(recent)]
     # A window that `migrate` began afresh holds zeros for the steps before that.
     recent = recent[np.argmax(recent[:, 0] != 0) :] if steps else recent

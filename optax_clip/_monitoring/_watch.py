@@ -80,13 +80,12 @@ def _remember(
     norms = norms.astype(recent.dtype)
     usual = _incidents.usual_norms(history["levels"])
     severity, levels = _incidents.follow(history["levels"], norms)
+    incidents = _incidents.record(history["incidents"], step, severity, norms, usual)
     return {
-        "recent": recent.at[step % len(recent)].set(norms),
+        "recent": recent.at[step % len(recent)].set(_incidents.stored(norms)),
         "histogram": _histogram.add(history["histogram"], norms[0]),
         "levels": levels,
-        "incidents": _incidents.record(
-            history["incidents"], step, severity, norms, usual
-        ),
+        "incidents": jax.tree.map(_incidents.stored, incidents),
     }
 
 

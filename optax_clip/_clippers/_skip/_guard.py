@@ -16,6 +16,7 @@ from optax_clip._arguments import (
     check_choice,
     check_length,
     check_limit,
+    check_name,
     check_number,
 )
 from optax_clip._clippers._skip._outliers import init_series, test_outlier
@@ -56,11 +57,23 @@ def _largest(norm: jax.Array, axes: MeshAxes) -> jax.Array:
     return jax.lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), axes)
 
 
-def _mean_loss(value: Any, dtype: Any, axes: MeshAxes) -> jax.Array:
-    if jnp.shape(value):
-        raise ValueError(
-            f"`value` must be a scalar loss; got shape {jnp.shape(value)}."
+def _find_loss(name: str, extra_args: dict[str, Any]) -> Any:
+    loss = extra_args.get(name)
+    if loss is None and extra_args.get("loss") is not None:
+        warnings.warn(
+            f"`update` was given `loss=`, but `skip_bad_steps` looks for `{name}=`, so "
+            'it does not watch the loss. Build it with `loss_name="loss"`, or pass '
+            f"`{name}=loss` to `update`.",
+            stacklevel=3,
         )
+    if loss is not None and jnp.shape(loss):
+        raise ValueError(
+            f"`{name}` must be a scalar loss; got shape {jnp.shape(loss)}."
+        )
+    return loss
+
+
+def _mean_loss(value: Any, dtype: Any, axes: MeshAxes) -> jax.Array:
     loss = jax.lax.stop_gradient(jnp.asarray(as_float(value, dtype)))
     return jax.lax.pmean(loss, axes) if axes else loss
 
@@ -114,6 +127,7 @@ def skip_bad_steps(
     max_norm: Scalar | None = None,
     max_loss: Scalar | None = None,
     check_updates: bool = False,
+    loss_name: str = "value",
     mask: Mask = None,
     specs: Specs = None,
     stats: Stats | Literal["details"] = True,
@@ -135,6 +149,7 @@ def skip_bad_steps(
         max_loss: The same for the loss. `update` then needs `value=loss`.
         check_updates: Whether also to skip when `optimizer` makes a non-finite update
             or state from a finite gradient. That costs a pass over both.
+        loss_name: The extra argument of `update` that holds the loss.
         mask: The leaves to watch, as for a clipper. A skip holds back all leaves.
         stats: Whether the state keeps `metrics`. "leaves" adds the norm of each leaf.
             "details" adds `loss`, `norm_threshold`, `loss_threshold`,
@@ -159,6 +174,7 @@ def skip_bad_steps(
         check_number("max_loss", max_loss, lambda x: not math.isnan(x), "a number")
     check_limit("max_norm", max_norm, schedule=False)
     check_choice("check_updates", check_updates, [True, False])
+    check_name("loss_name", loss_name)
     length = check_length("window", window, default=128, least=2)
     select = Selector(mask, specs).checked()
     has_details = stats == "details"
@@ -188,7 +204,7 @@ def skip_bad_steps(
         """The causes for a skip in the order of their codes, metrics, and history."""
         if loss is None and max_loss is not None:
             raise ValueError(
-                "`max_loss` needs the loss: call `update(..., value=loss)`."
+                f"`max_loss` needs the loss: call `update(..., {loss_name}=loss)`."
             )
         dtype = history["norms"]["raw"].dtype
         none, margin = as_limit(None, dtype), as_limit(num_stds, dtype)
@@ -237,7 +253,8 @@ def skip_bad_steps(
         leaves = measured(select(tree).leaves)
         splits = (entry for leaf in leaves for entry in leaf.split)
         axes = _shards.union([_shards.manual_axes(), *splits])
-        causes, values, history = judge(leaves, extra_args.get("value"), history, axes)
+        loss = _find_loss(loss_name, extra_args)
+        causes, values, history = judge(leaves, loss, history, axes)
         skip = functools.reduce(jnp.logical_or, causes)
 
         # The optimizer gets zeros in place of a bad gradient, and the norms with them.
