@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # pip is told not to compile, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
-# In .venv-lowest, each dependency has the version that is its lower bound.
-.venv-lowest/%: PINS = $(shell grep ^dependencies pyproject.toml \
-	| grep -oE '[a-z]+>=[0-9.]+' | tr '>' =)
+# Each dependency at its lower bound, and the Flax that goes with that JAX.
+LOWEST := $(shell grep ^dependencies pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' | tr '>' =)
+LOWEST_FLAX := flax==0.11.2
+.venv-lowest/%: PINS = $(LOWEST) $(LOWEST_FLAX)
 
 # A compiler's output depends on its version, so these are pinned. They need Python 3.12.
 CHIP_VENV := .venv-accelerators
@@ -14,7 +15,8 @@ CHIP_PINS := jax==0.12.1 optax==0.2.9
 PACKAGES_gpu := jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
 	nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79
 PACKAGES_tpu := libtpu==0.0.53.3
-COMPILERS := gpu tpu
+# COMPILERS="gpu tpu" adds libtpu.
+COMPILERS := gpu
 # libtpu would ask a cloud's metadata server where it is. So it is told, it has no
 # network, and it lies in a folder that nothing else imports from.
 OFFLINE_PYTHON := unshare -rn env JAX_PLATFORMS=cpu \
@@ -24,7 +26,7 @@ OFFLINE_PYTHON := unshare -rn env JAX_PLATFORMS=cpu \
 	$(CHIP_VENV)/bin/python
 MODULE := benchmarks.accelerators
 
-.PHONY: demo test test-library lint docs accelerators accelerators-nfnet
+.PHONY: demo test test-library lint docs check-wheel accelerators accelerators-nfnet
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python -m examples.nfnet demo
@@ -43,10 +45,13 @@ lint: $(VENV)/.installed-examples $(VENV)/.installed-test $(VENV)/.installed-dev
 docs: $(VENV)/.installed-dev
 	$(BIN)/mkdocs build --strict
 
+check-wheel: $(VENV)/.installed-dev
+	.ci/check-wheel $(BIN)/python $(PYTHON) "$(LOWEST)" $(LOWEST_FLAX)
+
 accelerators: $(COMPILERS:%=$(CHIP_VENV)/%)
 	@$(OFFLINE_PYTHON) -m $(MODULE) $(ARGS)
 
-accelerators-nfnet: $(COMPILERS:%=$(CHIP_VENV)/%)
+accelerators-nfnet: $(CHIP_VENV)/gpu $(CHIP_VENV)/tpu
 	$(CHIP_VENV)/bin/python -m pip install --quiet --editable ".[examples]" $(CHIP_PINS)
 	@$(OFFLINE_PYTHON) -m benchmarks.accelerators.nfnet
 

@@ -1,5 +1,6 @@
 """Gives every test eight simulated CPU devices, and doctests their imports."""
 
+import importlib.util
 import os
 
 import jax
@@ -13,6 +14,8 @@ import optax_clip as oc
 jax.config.update("jax_num_cpu_devices", 8)
 if not hasattr(jax, "enable_x64"):  # JAX 0.7 has it under another name.
     jax.enable_x64 = jax.experimental.enable_x64
+if not importlib.util.find_spec("flax"):
+    collect_ignore_glob = ["optax_clip/*/_linen.py", "optax_clip/*/_nnx.py"]
 
 
 def pytest_addoption(parser):
@@ -70,3 +73,5 @@ def _doctest_imports(doctest_namespace):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("accelerator") and jax.default_backend() == "cpu":
         pytest.skip("no GPU or TPU")
+    if isinstance(item, pytest.DoctestItem) and "import flax" in item.dtest.docstring:
+        pytest.importorskip("flax")

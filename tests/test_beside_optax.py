@@ -9,7 +9,6 @@ import numpyro
 import optax
 import optimistix as optx
 import pytest
-from flax.training.train_state import TrainState
 from jax.experimental import checkify
 from numpyro.infer import SVI, Trace_ELBO
 
@@ -68,6 +67,8 @@ def numpyro_svi(clipper):
 
 
 def flax_train_state(clipper):
+    TrainState = pytest.importorskip("flax.training.train_state").TrainState
+
     def step(_, state):
         return state.apply_gradients(grads=jax.grad(loss)(state.params))
 

@@ -25,6 +25,8 @@ def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": page.stem}
     for number, block in enumerate(PAGES[page], 1):
+        for package in re.findall(r"^(?:import|from) (flax|mlflow)\b", block, re.M):
+            pytest.importorskip(package)
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 

@@ -3,17 +3,18 @@
 import re
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from flax.core import freeze
 
 import optax_clip as oc
 from tests.helpers import TRANSFORMATIONS
+
+nn = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
+freeze = pytest.importorskip("flax.core").freeze
 
 pytestmark = pytest.mark.slow
 

@@ -69,6 +69,7 @@ def main() -> int:
     }
     for flag, names in choices.items():
         parser.add_argument(flag, nargs="+", choices=names, default=names)
+    parser.set_defaults(chips=chips.installed())
     args = parser.parse_args()
     chips.configure()
     # To be compared with Optax's AGC, ours must make the same guess for a stack.

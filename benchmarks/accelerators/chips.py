@@ -63,11 +63,16 @@ def configure() -> None:
     )
 
 
+def installed() -> list[str]:
+    """The chips whose compilers are here."""
+    return [*CHIPS] if importlib.util.find_spec("libtpu") else ["H100"]
+
+
 def devices(chip: str) -> list[Any]:
     """Four chips of one kind, for which programs compile but do not run."""
+    if chip not in installed():
+        raise SystemExit(f'{chip} needs libtpu. Give make COMPILERS="gpu tpu".')
     if chip != "H100":
-        if importlib.util.find_spec("libtpu") is None:
-            raise SystemExit(f"{chip} needs libtpu. Add `tpu` to make's COMPILERS.")
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     return topologies.get_topology_desc(
         platform="cuda", topology="1x1x4", target_config=_H100

@@ -5,18 +5,19 @@ import re
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import optax_clip as oc
 from optax_clip._tree._flat import flatten
 from tests.helpers import array, assert_close, clipped
+
+nn = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
 
 LAYERS, WIDTH, HIDDEN, STEPS = 2, 4, 6, 6
 ALL = ["leaf", "rows", "rms", "agc", "agc_units", "adagc", "rule", "watch"]

@@ -5,19 +5,20 @@ import sys
 from functools import partial
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from flax.core import freeze
 from jax.sharding import PartitionSpec as P
 
 import optax_clip as oc
 from optax_clip._tree._flat import flatten
 from optax_clip._units._models import carried_parameters
+
+nn = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
+freeze = pytest.importorskip("flax.core").freeze
 
 
 def spec(*shape):

@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import optax_clip as oc
 from optax_clip._tree._flat import flatten
+
+nn = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
 
 pytestmark = pytest.mark.slow
 
