@@ -3,19 +3,22 @@
 from optax_clip._backward import clip_backward
 from optax_clip._clippers._adagc import adagc
 from optax_clip._clippers._agc import adaptive_grad_clip, unitwise_norm
-from optax_clip._clippers._auto_clip import auto_clip
 from optax_clip._clippers._config import from_config
-from optax_clip._clippers._global_norm import clip_by_global_norm
-from optax_clip._clippers._leaf_norm import clip_by_block_rms, clip_by_leaf_norm
-from optax_clip._clippers._rule import clip_by_rule
-from optax_clip._clippers._skip._guard import skip_bad_steps
+from optax_clip._clippers._guard import skip_bad_steps
+from optax_clip._clippers._history import auto_clip, clip_by_rule
+from optax_clip._clippers._norm import (
+    clip_by_block_rms,
+    clip_by_global_norm,
+    clip_by_leaf_norm,
+    clip_grad_norm,
+    global_norm,
+)
 from optax_clip._clippers._value import clip, clip_by_value
 from optax_clip._clippers._zclip import zclip
 from optax_clip._migrate import migrate
 from optax_clip._monitoring._metrics import metrics
 from optax_clip._monitoring._report import Report, report
 from optax_clip._monitoring._watch import watch
-from optax_clip._norms._functions import clip_grad_norm, global_norm
 from optax_clip._per_example._clipped_grad import clipped_grad
 from optax_clip._per_example._materialised import (
     per_example_global_norm_clip,
@@ -23,9 +26,8 @@ from optax_clip._per_example._materialised import (
 )
 from optax_clip._state import ClipState, SkipState
 from optax_clip._tree._masks import select
-from optax_clip._units._describe import describe
-from optax_clip._units._locate import UnitAxes
-from optax_clip._units._models import unit_axes
+from optax_clip._units._axes import describe
+from optax_clip._units._models import UnitAxes, unit_axes
 
 __version__ = "0.2.0"
 

@@ -1,9 +1,12 @@
-"""Checks the arguments that several clippers share."""
+"""The arguments that several functions share: their checks and their explanations."""
 
+import inspect
 import math
 import numbers
+import re
+import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +123,38 @@ def as_limit(value: Any, dtype: Any) -> jax.Array:
     """A limit in `dtype`. A traced one cannot be refused, so below 0 it acts as 0."""
     limit = as_float(math.inf if value is None else value, dtype)
     # Outside `jit`, `jax_debug_infs` would see the inf on its way into JAX.
-    where = jnp.where if isinstance(limit, jax.Array) else np.where
+    where: Any = jnp.where if isinstance(limit, jax.Array) else np.where
     limit = where(limit > unlimited(dtype), unlimited(dtype), limit)
     return jnp.asarray(where(limit < 0, 0, limit))
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OPTIONS = {
+    "ord": "The order of the norm: any p from 1 to `inf`. `None` means 2.",
+    "stacks": "For a scanned model, `{pattern: axis or axes}` or `unit_axes(model)`. "
+    "Each index along those axes is then a leaf of its own, named like `kernel[3]`.",
+    "mask": "Which leaves to act on: a path pattern or a list of them, the result of "
+    "`select`, an NNX variable type, or a tree of bools or a function that gives one. "
+    "The others are untouched, and outside the norm. `None` means all.",
+    "nonfinite": "What becomes of values that are clipped together with NaN or inf. "
+    '"propagate" makes them NaN, "zero" makes them zero, and "raise" raises a '
+    "`RuntimeError` that names the leaf.",
+    "specs": "Inside `shard_map` or `pmap`, the `PartitionSpec` of the leaves, or a "
+    "tree of them, so that a norm covers all shards. `jit` needs none.",
+    "stats": 'Whether the state keeps `metrics`. "leaves" adds the norm of each leaf.',
+    "name": "The prefix of the metrics. It is part of a checkpoint.",
+}
+
+
+def explain_options(function: _Function) -> _Function:
+    """Adds to `Args` each shared option that the docstring leaves out."""
+    text = inspect.getdoc(function) or ""
+    wrap = textwrap.TextWrapper(84, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    added = "".join(
+        f"{wrap.fill(f'{name}: {_OPTIONS[name]}')}\n"
+        for name in inspect.signature(function).parameters
+        if name in _OPTIONS and f"\n    {name}:" not in text
+    )
+    function.__doc__ = re.sub(r"Args:\n(?: .*\n)+", lambda m: m[0] + added, text)
+    return function

@@ -16,15 +16,14 @@ from optax_clip._arguments import (
     check_choice,
     check_limit,
     check_ord,
+    explain_options,
 )
-from optax_clip._docstrings import explain_options
-from optax_clip._norms._groups import Groups, global_group, leaf_groups
+from optax_clip._norms._groups import Groups, Joint, global_group, leaf_groups
 from optax_clip._norms._rescale import compare, rescale
 from optax_clip._tree import _shards
 from optax_clip._tree._flat import FlatTree, PyTree, align, flatten, is_inexact, quote
 from optax_clip._tree._leaves import Leaf, sum_dtype
-from optax_clip._tree._nonfinite import require_finite
-from optax_clip._tree._selection import Selector
+from optax_clip._tree._selection import Selector, require_finite
 from optax_clip._tree._shards import Specs
 from optax_clip._units._axes import Units, check_axis
 
@@ -89,7 +88,7 @@ def clip_backward(
         comparisons = [compare(each, limit, ord=order) for each in grouped(cotangents)]
         values = rescale(comparisons, nonfinite)
         norms: dict[int, jax.Array] = {}
-        for groups, packed, _ in comparisons:
+        for groups, packed, *_ in comparisons:
             positions = (leaf.position for leaf in groups.leaves)
             norms |= dict(zip(positions, groups.unpack(packed.to_float()), strict=True))
         clipped = [leaf.with_value(values[leaf.position]) for leaf in cotangents]
@@ -148,7 +147,7 @@ def _probes(
     probe: PyTree, tree: FlatTree, batches: list[Groups]
 ) -> dict[int, jax.Array]:
     """Each part of `probe`, by the position of a leaf whose norms it is to get."""
-    if [groups.form for groups in batches] == ["joint"]:
+    if any(isinstance(groups, Joint) for groups in batches):
         return {x.position: _checked(probe, (), "") for x in batches[0].leaves[:1]}
     parts = align(probe, tree, "probe", prefix=False)
     return {

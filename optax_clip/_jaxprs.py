@@ -11,10 +11,12 @@ def interpret(
     args: Sequence[Any],
     apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
     constant: Callable[[Any], Any] = lambda value: value,
+    eqns: Sequence[core.JaxprEqn] | None = None,
 ) -> list[Any]:
     """The results of a jaxpr, closed or not, in which `apply` stands for each equation.
 
     `constant` puts a literal or a closed-over value into the form that `args` have.
+    `eqns` are its equations, if they are to run in another order.
     """
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -23,7 +25,7 @@ def interpret(
     def read(atom: Any) -> Any:
         return constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
-    for eqn in jaxpr.eqns:
+    for eqn in eqns or jaxpr.eqns:
         # Errors and profiles go on pointing to the user's lines and scopes.
         scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(

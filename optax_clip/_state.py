@@ -1,13 +1,21 @@
 """The states of all transformations. Their fields and keys are a stored format."""
 
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.export
+import jax.numpy as jnp
 import optax
 
+from optax_clip._arguments import check_choice, check_name
+from optax_clip._tree._flat import FlatTree
+from optax_clip._tree._leaves import Leaf, sum_dtype
+
 History = dict[str, Any]
+Record = dict[str, dict[str, Any]]
+Stats = bool | Literal["leaves"]
 
 # The arrays of a history whose length is an argument.
 _LENGTHS = {"recent": "window", "raw": "window", "severity": "keep"}
@@ -66,6 +74,87 @@ def check_history(owner: str, history: History, fresh: History) -> None:
             )
             warnings.warn(foreign_state(owner, difference), stacklevel=3)
             return
+
+
+def leaf_name(path: str) -> str:
+    return path or "root"
+
+
+class Recorder(NamedTuple):
+    """Writes one transformation's `clip_metrics`."""
+
+    name: str
+    stats: Any
+    floats: tuple[str, ...]
+    """Metrics that each step overwrites."""
+    counters: tuple[str, ...]
+    """Metrics that count the steps for which a flag is set."""
+    integers: tuple[tuple[str, int], ...] = ()
+    """Integers that each step overwrites, with their first values."""
+    tables: tuple[str, ...] = ()
+    """Metrics with an entry for each leaf."""
+
+    def checked(self, choices: Sequence[Any] = (True, False, "leaves")) -> "Recorder":
+        check_choice("stats", self.stats, choices)
+        check_name("name", self.name)
+        return self._replace(tables=("leaf_norm",)) if self.stats == "leaves" else self
+
+    def init(self, params: FlatTree, leaves: Sequence[Leaf]) -> Record:
+        if not self.stats:
+            return {}
+        dtype = sum_dtype(params.values)
+        entries: dict[str, Any] = {key: jnp.zeros((), dtype) for key in self.floats}
+        entries |= {key: jnp.zeros((), jnp.int32) for key in self.counters}
+        entries |= {key: jnp.int32(first) for key, first in self.integers}
+        for key in self.tables:
+            table = {leaf_name(x.path): jnp.zeros(x.stack_shape, dtype) for x in leaves}
+            # `optax.tree_map_params` needs the state of a tree without leaves to be a
+            # prefix of the real one, which a leaf is and an empty dict is not.
+            entries[key] = table if params.values else jnp.zeros((0,), dtype)
+        return {self.name: entries}
+
+    def check(self, record: Record) -> None:
+        """Raises if `record` is another's, and warns if it is for another `stats`."""
+        if self.stats and record and list(record) != [self.name]:
+            difference = (
+                f"it holds metrics for {list(record)}, but this transformation is "
+                f"named {self.name!r}"
+            )
+            raise ValueError(foreign_state(self.name, difference))
+        keys = {*self.floats, *self.counters, *dict(self.integers), *self.tables}
+        held = {key for entries in record.values() for key in entries}
+        if differing := sorted(held ^ (keys if self.stats else set())):
+            difference = (
+                f"it was made with another `stats`, and differs in {differing}. Only "
+                "the metrics that it holds can be kept"
+            )
+            warnings.warn(foreign_state(self.name, difference), stacklevel=3)
+
+    def keeps(self, record: Record, key: str) -> bool:
+        """Whether `update` will record `key`. A state's structure never changes."""
+        return bool(self.stats) and key in record.get(self.name, ())
+
+    def update(self, record: Record, values: Mapping[str, Any]) -> Record:
+        entries = dict(record[self.name])
+        for key, old in entries.items():
+            if key not in values:
+                continue
+            if key in self.counters:
+                entries[key] = jnp.where(values[key], optax.safe_increment(old), old)
+            elif isinstance(old, Mapping):
+                entries[key] = {
+                    path: self._fitted(values[key].get(path), each, path)
+                    for path, each in old.items()
+                }
+            elif not isinstance(values[key], Mapping):
+                entries[key] = jnp.asarray(values[key], old.dtype)
+        return jax.lax.stop_gradient({self.name: entries})
+
+    def _fitted(self, new: jax.Array | None, old: jax.Array, path: str) -> jax.Array:
+        if new is not None and new.shape != old.shape:
+            difference = f"it was made with other `stacks` for {path!r}"
+            raise ValueError(foreign_state(self.name, difference))
+        return jnp.zeros_like(old) if new is None else new.astype(old.dtype)
 
 
 for _state in (ClipState, SkipState):

@@ -14,8 +14,13 @@ from optax_clip._arguments import (
     check_limit,
     check_positive,
     check_warmup,
+    explain_options,
 )
-from optax_clip._clippers._driver import Clipped, Gradient, clipper
+from optax_clip._clippers._clipper import (
+    Verdict,
+    clipper,
+    current_limit,
+)
 from optax_clip._clippers._history import (
     PATIENCE,
     SPIKE_RATIO,
@@ -23,8 +28,6 @@ from optax_clip._clippers._history import (
     layer_slots,
     observe,
 )
-from optax_clip._docstrings import explain_options
-from optax_clip._monitoring._metrics import Stats
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import layer_groups
 from optax_clip._norms._rescale import (
@@ -33,13 +36,13 @@ from optax_clip._norms._rescale import (
 )
 from optax_clip._norms._sharing import norms_of
 from optax_clip._norms._sums import root
-from optax_clip._state import History
+from optax_clip._state import History, Stats
+from optax_clip._transformation import Step
 from optax_clip._tree._flat import FlatTree
-from optax_clip._tree._leaves import sum_dtype
+from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
 from optax_clip._tree._masks import Mask
 from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
-from optax_clip._tree._stacks import Stacks
 
 
 def _total(norms: ExtendedFloat) -> ExtendedFloat:
@@ -68,7 +71,7 @@ def _limits(
 
     # In warm-up all leaves share one factor, and so one NaN as well.
     total, cap = _total(norms), ExtendedFloat.of(max_norm)
-    shared = (norms * clip_factor(total, cap)).or_unlimited(total > cap)
+    shared = (norms * clip_factor(total, cap, total > cap)).or_unlimited(total > cap)
     shared = shared.where(total.is_finite & ~jnp.isnan(max_norm), jnp.nan)
     own = jnp.where(level > 0, ratio * level, max_norm).astype(level.dtype)
     limits = ExtendedFloat.of(own).astype(norms.dtype).where(is_warm, shared)
@@ -139,10 +142,9 @@ def adagc(
     check_fraction("decay", decay)
     check_limit("max_norm", max_norm)
     check_warmup(warmup_steps)
-    selector = Selector(mask, specs, nonfinite, stacks).checked()
 
-    def init_history(params: FlatTree) -> History:
-        count, dtype = layer_count(params, selector), sum_dtype(params.values)
+    def init_history(params: FlatTree, leaves: list[Leaf]) -> History:
+        count, dtype = layer_count(params, leaves), sum_dtype(params.values)
         return {
             "steps_seen": jnp.zeros((), jnp.int32),
             # One slot for each leaf of the tree; a `level` of 0 is not yet known.
@@ -153,23 +155,26 @@ def adagc(
             },
         }
 
-    def clip(grads: Gradient) -> Clipped:
-        layers = layer_groups(grads.leaves)
-        slots = layer_slots(grads.tree, layers, grads.history["leaves"], name)
-        if not grads.leaves:
-            return grads.clip([], history=grads.history)
+    def judge(step: Step) -> Verdict:
+        layers = layer_groups(step.leaves)
+        slots = layer_slots(step.tree, layers, step.state.history["leaves"], name)
+        if not step.leaves:
+            return Verdict([], history=step.state.history)
         # Even a leaf whose squares underflow must get the warm-up's shared factor.
         norms = norms_of(layers).above_zero()
-        settings = (as_float(x, grads.dtype) for x in (ratio, decay, warmup_steps))
+        settings = (as_float(x, step.dtype) for x in (ratio, decay, warmup_steps))
         limits, history = _limits(
-            grads.history, slots, norms, grads.limit("max_norm"), *settings
+            step.state.history,
+            slots,
+            norms,
+            current_limit("max_norm", max_norm, step),
+            *settings,
         )
-        return grads.clip([Comparison(layers, norms, limits)], history=history)
+        return Verdict([Comparison.of(layers, norms, limits)], history=history)
 
     return clipper(
-        clip,
-        {"max_norm": max_norm},
-        selector,
+        judge,
+        Selector(mask, specs, nonfinite, stacks),
         stats,
         name,
         has_one_limit=False,

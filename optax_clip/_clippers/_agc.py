@@ -14,18 +14,23 @@ from optax_clip._arguments import (
     as_limit,
     check_limit,
     check_number,
+    explain_options,
 )
-from optax_clip._clippers._driver import Clipped, Gradient, clipper
-from optax_clip._docstrings import explain_options
-from optax_clip._monitoring._metrics import Stats
+from optax_clip._clippers._clipper import (
+    Verdict,
+    clipper,
+    current_limit,
+)
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import leaf_groups
 from optax_clip._norms._rescale import compare
 from optax_clip._norms._sharing import norms_of
+from optax_clip._state import Stats
+from optax_clip._transformation import Step
+from optax_clip._tree._leaves import Stacks
 from optax_clip._tree._masks import Mask
 from optax_clip._tree._selection import Selector, flatten_dense
 from optax_clip._tree._shards import Specs, explicit_spec, reshard
-from optax_clip._tree._stacks import Stacks
 from optax_clip._units._axes import Axis, Units, check_axis, check_units
 
 
@@ -79,25 +84,26 @@ def adaptive_grad_clip(
     check_number("eps", eps, lambda x: 0 <= x < math.inf, "finite, and zero or more")
     check_axis(axis)
 
-    def clip(grads: Gradient) -> Clipped:
-        axes = Units(axis, grads.tree, whole_by_default=False).axes(grads.leaves)
-        weights = {leaf.position: leaf.value for leaf in grads.weights}
-        ratio, floor = grads.limit("clipping"), as_limit(eps, grads.dtype)
+    def judge(step: Step) -> Verdict:
+        axes = Units(axis, step.tree, whole_by_default=False).axes(step.leaves)
+        ratio, floor = (
+            current_limit("clipping", clipping, step),
+            as_limit(eps, step.dtype),
+        )
         comparisons = []
-        for units in leaf_groups(grads.leaves, axes):
+        for units in leaf_groups(step.leaves, axes):
             norms = norms_of(units)
-            own_weights = units.with_values([weights[x.position] for x in units.leaves])
-            scale = _floored(own_weights.measure(), floor, norms.mantissa)
+            scale = _floored(step.of_weights(units).measure(), floor, norms.mantissa)
             comparisons.append(compare(units, ratio, scale=scale, norms=norms))
-        return grads.clip(comparisons)
+        return Verdict(comparisons)
 
     return clipper(
-        clip,
-        {"clipping": clipping},
+        judge,
         Selector(mask, specs, nonfinite, stacks),
         stats,
         name,
         has_one_limit=False,
+        has_schedule=callable(clipping),
         reads_weights=True,
         check_params=functools.partial(check_units, axis, whole_by_default=False),
     )

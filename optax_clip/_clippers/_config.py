@@ -8,11 +8,13 @@ import optax
 
 from optax_clip._clippers._adagc import adagc
 from optax_clip._clippers._agc import adaptive_grad_clip
-from optax_clip._clippers._auto_clip import auto_clip
-from optax_clip._clippers._global_norm import clip_by_global_norm
-from optax_clip._clippers._leaf_norm import clip_by_block_rms, clip_by_leaf_norm
-from optax_clip._clippers._rule import clip_by_rule
-from optax_clip._clippers._skip._guard import skip_bad_steps
+from optax_clip._clippers._guard import skip_bad_steps
+from optax_clip._clippers._history import auto_clip, clip_by_rule
+from optax_clip._clippers._norm import (
+    clip_by_block_rms,
+    clip_by_global_norm,
+    clip_by_leaf_norm,
+)
 from optax_clip._clippers._value import clip, clip_by_value
 from optax_clip._clippers._zclip import zclip
 from optax_clip._monitoring._watch import watch

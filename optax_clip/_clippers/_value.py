@@ -1,6 +1,5 @@
 """Clippers that treat each element alone."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +14,15 @@ from optax_clip._arguments import (
     as_float,
     check_limit,
     check_number,
+    explain_options,
     known_number,
 )
-from optax_clip._clippers._driver import Clipped, Gradient, clipper
-from optax_clip._docstrings import explain_options
-from optax_clip._monitoring._metrics import Stats
+from optax_clip._clippers._clipper import (
+    clip_metrics,
+    clip_recorder,
+    current_limit,
+    scheduled,
+)
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import global_group
 from optax_clip._norms._rescale import (
@@ -27,6 +30,8 @@ from optax_clip._norms._rescale import (
     clip_factor,
     multiply,
 )
+from optax_clip._state import Stats
+from optax_clip._transformation import Outcome, Step, transformation
 from optax_clip._tree._flat import quote
 from optax_clip._tree._leaves import Leaf, upcast
 from optax_clip._tree._masks import Mask
@@ -76,10 +81,9 @@ def _clamp_magnitude(value: jax.Array, limit: jax.Array) -> _Clamped:
     # Halved, because the magnitude of finite parts can overflow.
     halved = upcast(jax.lax.complex(real / 2, imag / 2), limit.dtype)
     magnitude, limits = ExtendedFloat.of(jnp.abs(halved), 1), ExtendedFloat.of(limit)
-    factors = (
-        clip_factor(magnitude, limits).where(~jnp.isnan(limit), math.nan).factors()
-    )
-    return multiply(jax.lax.complex(real, imag), jnp.stack(factors)), magnitude > limits
+    is_over = magnitude > limits
+    factor = clip_factor(magnitude, limits, is_over).where(~jnp.isnan(limit), math.nan)
+    return multiply(jax.lax.complex(real, imag), jnp.stack(factor.factors())), is_over
 
 
 @jax.jit
@@ -90,30 +94,32 @@ def _summarize(
     groups = global_group(leaves)
     before = groups.measure()
     after = groups.with_values(clipped).measure()
-    count = groups.with_values([flags.astype(groups.dtype) for flags in over]).measure(
-        1.0
-    )
+    count = groups.with_values([flags.astype(groups.dtype) for flags in over]).total(1)
     size = jnp.asarray(sum(leaf.size for leaf in leaves), groups.dtype)
-    fraction = count.to_float() / jnp.maximum(size, 1)
+    fraction = count / jnp.maximum(size, 1)
     return Summary(before.to_float(), after.to_float(), fraction, ~before.is_finite)
 
 
 def _clip_elements(
-    grads: Gradient,
+    step: Step,
     clamp: Callable[[jax.Array], _Clamped],
+    nonfinite: Nonfinite,
     limit: jax.Array | None = None,
-) -> Clipped:
+) -> Outcome:
     values, over = {}, []
-    for leaf in grads.leaves:
+    for leaf in step.leaves:
         value, is_over = clamp(leaf.value)
-        if grads.nonfinite == "zero":
+        if nonfinite == "zero":
             is_finite = jnp.isfinite(leaf.value)
             value = jnp.where(is_finite, value, jnp.zeros_like(value))
             is_over &= is_finite
         values[leaf.position] = value
         over.append(is_over)
-    summarize = functools.partial(_summarize, grads.leaves, list(values.values()), over)
-    return Clipped(values, summarize, limit, {})
+    return Outcome(
+        step.tree.rebuild(values),
+        {},
+        lambda: clip_metrics(_summarize(step.leaves, [*values.values()], over), limit),
+    )
 
 
 @explain_options
@@ -140,12 +146,19 @@ def clip(
     """
     check_limit("max_delta", max_delta)
 
-    def clamp(grads: Gradient) -> Clipped:
-        limit = grads.limit("max_delta")
-        return _clip_elements(grads, lambda x: _clamp_magnitude(x, limit), limit)
+    def advance(step: Step) -> Outcome:
+        limit = current_limit("max_delta", max_delta, step)
+        return _clip_elements(
+            step, lambda x: _clamp_magnitude(x, limit), nonfinite, limit
+        )
 
-    selector, limits = Selector(mask, specs, nonfinite), {"max_delta": max_delta}
-    return clipper(clamp, limits, selector, stats, name, is_elementwise=True)
+    return transformation(
+        advance,
+        Selector(mask, specs, nonfinite),
+        clip_recorder(name, stats, has_one_limit=True),
+        has_schedule=callable(max_delta),
+        is_elementwise=True,
+    )
 
 
 def _check_bounds(bounds: dict[str, Limit]) -> None:
@@ -189,17 +202,20 @@ def clip_by_value(
     }
     _check_bounds(bounds)
 
-    def clamp(grads: Gradient) -> Clipped:
-        for leaf in grads.leaves:
+    def advance(step: Step) -> Outcome:
+        for leaf in step.leaves:
             if jnp.iscomplexobj(leaf.value):
                 raise TypeError(
                     f"The leaf at {quote(leaf.path)} is complex, so `lower` and "
                     "`upper` cannot bound it. `clip` bounds its magnitude."
                 )
-        low, high = (as_float(grads.limits[key], grads.dtype) for key in bounds)
-        return _clip_elements(grads, lambda x: _clamp(x, low, high))
+        low, high = (as_float(scheduled(*x, step), step.dtype) for x in bounds.items())
+        return _clip_elements(step, lambda x: _clamp(x, low, high), nonfinite)
 
-    selector = Selector(mask, specs, nonfinite)
-    return clipper(
-        clamp, bounds, selector, stats, name, has_one_limit=False, is_elementwise=True
+    return transformation(
+        advance,
+        Selector(mask, specs, nonfinite),
+        clip_recorder(name, stats, has_one_limit=False),
+        has_schedule=callable(lower) or callable(upper),
+        is_elementwise=True,
     )

@@ -16,24 +16,28 @@ from optax_clip._arguments import (
     check_limit,
     check_positive,
     check_warmup,
+    explain_options,
 )
-from optax_clip._clippers._driver import Clipped, Gradient, clipper
+from optax_clip._clippers._clipper import (
+    Verdict,
+    clipper,
+    current_limit,
+)
 from optax_clip._clippers._history import (
     PATIENCE,
     SPIKE_RATIO,
     observe,
 )
-from optax_clip._docstrings import explain_options
-from optax_clip._monitoring._metrics import Stats
 from optax_clip._norms._groups import global_group
 from optax_clip._norms._rescale import (
     compare,
 )
 from optax_clip._norms._sharing import norms_of
 from optax_clip._norms._sums import root
-from optax_clip._state import History
+from optax_clip._state import History, Stats
+from optax_clip._transformation import Step
 from optax_clip._tree._flat import FlatTree
-from optax_clip._tree._leaves import sum_dtype
+from optax_clip._tree._leaves import Leaf, sum_dtype
 from optax_clip._tree._masks import Mask
 from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
@@ -44,7 +48,7 @@ from optax_clip._tree._shards import Specs
 _SPIKE_WEIGHT = 3
 
 
-def _init_history(params: FlatTree) -> History:
+def _init_history(params: FlatTree, leaves: list[Leaf]) -> History:
     def moments() -> History:
         dtype = sum_dtype(params.values)
         return {"mean": jnp.zeros((), dtype), "std": jnp.zeros((), dtype)}
@@ -171,14 +175,17 @@ def zclip(
     check_limit("max_norm", max_norm)
     check_warmup(warmup_steps)
 
-    def clip(grads: Gradient) -> Clipped:
-        group = global_group(grads.leaves)
+    def judge(step: Step) -> Verdict:
+        group = global_group(step.leaves)
         norm = norms_of(group)
-        settings = (as_float(x, grads.dtype) for x in (alpha, z_thresh, warmup_steps))
+        settings = (as_float(x, step.dtype) for x in (alpha, z_thresh, warmup_steps))
         limit, history = _limit(
-            grads.history, norm.saturated(), grads.limit("max_norm"), *settings
+            step.state.history,
+            norm.saturated(),
+            current_limit("max_norm", max_norm, step),
+            *settings,
         )
-        return grads.clip([compare(group, limit, norms=norm)], limit, history)
+        return Verdict([compare(group, limit, norms=norm)], limit, history)
 
-    selector, limits = Selector(mask, specs, nonfinite), {"max_norm": max_norm}
-    return clipper(clip, limits, selector, stats, name, init_history=_init_history)
+    selector = Selector(mask, specs, nonfinite)
+    return clipper(judge, selector, stats, name, init_history=_init_history)

@@ -14,7 +14,7 @@ from optax_clip._monitoring._findings import Incident, Layer
 from optax_clip._monitoring._incidents import restored
 from optax_clip._monitoring._metrics import find_records
 from optax_clip._tree._flat import Keys, flatten
-from optax_clip._tree._stacks import layer_names
+from optax_clip._tree._leaves import layer_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,24 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_clip._arguments import check_choice, check_length, unlimited
-from optax_clip._docstrings import explain_options
+from optax_clip._arguments import check_choice, check_length, explain_options, unlimited
 from optax_clip._monitoring import _histogram, _incidents
-from optax_clip._monitoring._metrics import Recorder, by_leaf, leaf_name
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, global_group, layer_groups
-from optax_clip._norms._sharing import measured, norms_of
-from optax_clip._state import ClipState, History, check_history, foreign_state
-from optax_clip._tree._flat import FlatTree, PyTree, flatten, is_inexact
-from optax_clip._tree._leaves import sum_dtype
+from optax_clip._norms._sharing import norms_of
+from optax_clip._state import (
+    History,
+    Recorder,
+    foreign_state,
+    leaf_name,
+)
+from optax_clip._transformation import Outcome, Step, by_leaf, transformation
+from optax_clip._tree._flat import FlatTree, flatten, is_inexact
+from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
 from optax_clip._tree._masks import Mask
-from optax_clip._tree._selection import Selector, flatten_dense
+from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
-from optax_clip._tree._stacks import Stacks
 
 
-def _check_distinct(paths: Iterable[str]) -> None:
-    for path, count in collections.Counter(paths).items():
+def _check_distinct(params: FlatTree, leaves: list[Leaf]) -> None:
+    for path, count in collections.Counter(leaf.path for leaf in leaves).items():
         if count > 1:
             raise ValueError(
                 f"Two leaves have the path {path!r}, so a report could not tell them "
@@ -36,10 +39,10 @@ def _check_distinct(paths: Iterable[str]) -> None:
             )
 
 
-def _check_known(owner: str, paths: Iterable[str], table: Any) -> None:
+def _check_known(owner: str, leaves: list[Leaf], table: Any) -> None:
     """A layer that the state lacks would be missing from the report."""
     held = table if isinstance(table, Mapping) else {}
-    if unknown := [name for name in map(leaf_name, paths) if name not in held]:
+    if unknown := [name for x in leaves if (name := leaf_name(x.path)) not in held]:
         shown = f"{unknown[:3]}" + " and more" * (len(unknown) > 3)
         raise ValueError(foreign_state(owner, f"it has no place for {shown}"))
 
@@ -126,14 +129,13 @@ def watch(
     check_choice("weights", weights, [True, False])
     length = check_length("window", window, default=128)
     kept = check_length("keep", keep, default=16)
-    select = Selector(mask, specs, stacks=stacks).checked()
     tables = ("leaf_norm", "ratio") if weights else ("leaf_norm",)
     recorder = Recorder(
         name, True, ("norm",), ("nonfinite_steps",), (), tables
     ).checked()
 
-    def init_history(params: FlatTree) -> History:
-        count = 1 + sum(map(math.prod, select.stack_shapes(params).values()))
+    def init_history(params: FlatTree, leaves: list[Leaf]) -> History:
+        count = 1 + sum(math.prod(leaf.stack_shape) for leaf in leaves)
         dtype = sum_dtype(params.values)
         history = {
             "recent": jnp.zeros((length, count), dtype),
@@ -143,58 +145,42 @@ def watch(
         }
         return {"watch": history}
 
-    def init(params: PyTree) -> ClipState:
-        tree = flatten(params)
-        select.warn_if_empty(tree)
-        shapes = select.stack_shapes(tree)
-        _check_distinct(tree.paths[position] for position in shapes)
-        record = recorder.init(tree, shapes)
-        return ClipState(jnp.zeros((), jnp.int32), init_history(tree), record)
-
-    def update(
-        updates: PyTree, state: ClipState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, ClipState]:
-        if not isinstance(state, ClipState):
-            raise ValueError(foreign_state(name, f"got a {type(state).__name__}"))
-        step, history, record = state
-        tree = flatten_dense(updates)
-        check_history(name, history, jax.eval_shape(lambda: init_history(tree)))
-        recorder.check(record)
-        _, leaves, own_weights = select(tree, params, with_weights=weights)
+    def advance(step: Step) -> Outcome:
+        count, history, record = step.state
         table = record.get(name, {}).get("leaf_norm")
-        floating = (x.path for x in leaves if is_inexact(tree.values[x.position]))
+        floating = [x for x in step.leaves if is_inexact(step.tree.values[x.position])]
         _check_known(name, floating, table)
-        leaves = measured(leaves)
-        layers = layer_groups(leaves)
+        layers = layer_groups(step.leaves)
         whole, norms = jax.lax.stop_gradient(
-            (norms_of(global_group(leaves)), norms_of(layers))
+            (norms_of(global_group(step.leaves)), norms_of(layers))
         )
-
-        values = {
-            "norm": whole.to_float(),
-            "nonfinite_steps": ~whole.is_finite,
-            "leaf_norm": by_leaf(layers, norms.to_float()),
-        }
-        if weights:
-            by_position = {leaf.position: leaf.value for leaf in own_weights}
-            sizes = layers.with_values([by_position[x.position] for x in layers.leaves])
-            ratios = _ratios(norms, sizes.measure(), unlimited(norms.dtype))
-            values["ratio"] = by_leaf(layers, ratios)
-        record = recorder.update(record, values)
         columns = _columns(layers, table)
         seen = _remember(
-            history["watch"], step, whole.saturated(), norms.saturated(), columns
+            history["watch"], count, whole.saturated(), norms.saturated(), columns
         )
 
-        # Later transformations find the norms with the copies.
-        given = flatten(updates)
+        def metrics() -> dict[str, Any]:
+            values = {"norm": whole.to_float(), "nonfinite_steps": ~whole.is_finite}
+            if weights:
+                sizes = step.of_weights(layers).measure()
+                ratios = _ratios(norms, sizes, unlimited(norms.dtype))
+                return values | {"ratio": by_leaf(layers, ratios)}
+            return values
+
+        # Later transformations find the norms with the copies. Sparse leaves stay so.
+        given = flatten(step.updates)
         copies = {
             leaf.position: leaf.value
-            for leaf in leaves
-            if is_inexact(value := given.values[leaf.position])
-            and isinstance(value, jax.Array)
+            for leaf in floating
+            if isinstance(given.values[leaf.position], jax.Array)
         }
-        state = ClipState(optax.safe_increment(step), {"watch": seen}, record)
-        return given.rebuild(copies), state
+        return Outcome(given.rebuild(copies), {"watch": seen}, metrics)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(
+        advance,
+        Selector(mask, specs, stacks=stacks),
+        recorder,
+        init_history=init_history,
+        check_params=_check_distinct,
+        reads_weights=weights,
+    )

@@ -33,26 +33,32 @@ def has_bulky_norms(value: jax.Array, axes: Sequence[int]) -> bool:
     return value.size > 2**18 and math.prod(value.shape[axis] for axis in axes) < 64
 
 
-def max_exponent(dtype: Any) -> jax.Array:
+def max_exponent(dtype: Any) -> Any:
     """The least power of two that `dtype` cannot hold."""
-
-    def of(dtype: Any) -> Callable[[], jax.Array]:
-        return lambda: jnp.int32(jnp.finfo(dtype).maxexp)
-
-    if dtype == jnp.float32:
-        return of(dtype)()
+    single, own = (jnp.finfo(each).maxexp for each in (jnp.float32, dtype))
+    if own == single:
+        return own
     # A TPU's float64 is a pair of float32s, and has their range.
-    return jax.lax.platform_dependent(tpu=of(jnp.float32), default=of(dtype))
+    return jax.lax.platform_dependent(
+        tpu=lambda: jnp.int32(single), default=lambda: jnp.int32(own)
+    )
 
 
 def directly(powers: _Powers, value: jax.Array, scale: Any, _: bool) -> jax.Array:
     return powers(value, scale)
 
 
+def _cap(dtype: Any) -> float:
+    """A term of which no sum overflows, and beside which no underflow matters."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 3 // 4)
+
+
 def _paired(powers: _Powers, value: jax.Array, scale: Any, _: bool) -> jax.Array:
     # As one complex sum, the two share every kernel. As two sums of columns, a GPU
-    # would store the terms of the scaled one.
-    return jax.lax.complex(powers(value, None), powers(value, scale))
+    # would store the terms of the scaled one. XLA makes the sum of a broadcast a
+    # complex product, in which an inf in one half would spoil the other: hence the cap.
+    plain = jnp.minimum(powers(value, None), _cap(scale.dtype))
+    return jax.lax.complex(plain, powers(value, scale))
 
 
 def _isolated(powers: _Powers, value: jax.Array, scale: Any, _: bool) -> jax.Array:
@@ -89,7 +95,8 @@ def plain_and_scaled(
 
     def paired(scale: jax.Array) -> jax.Array:
         sums = reduce(scale, _paired)
-        return jnp.stack([sums.real, sums.imag])
+        plain = jnp.where(sums.real < _cap(scale.dtype), sums.real, jnp.inf)
+        return jnp.stack([plain, sums.imag])
 
     # A CPU takes a second pass for the second sum, but branches for free. On a mesh
     # the branch would hold a second all-reduce.

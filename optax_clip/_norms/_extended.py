@@ -10,18 +10,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_clip._norms._backend import max_exponent
 
 _BEYOND_ANY_FLOAT = 2**16
 
 
+def _clamp(least: Any, exponent: jax.Array, most: Any) -> jax.Array:
+    return jnp.minimum(jnp.maximum(exponent, least), most)
+
+
 def power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
     """Exactly `2**exponent`, which `exp2` is not. Zero below the normal range."""
     info = jnp.finfo(dtype)
-    biased = jnp.clip(exponent, info.minexp - 1, info.maxexp - 1) + info.maxexp - 1
-    bits = biased.astype(f"int{info.bits}") << info.nmant
-    return jax.lax.bitcast_convert_type(bits, dtype)
+    bias = info.maxexp - 1
+    biased = _clamp(0, exponent + bias, 2 * bias).astype(f"int{info.bits}")
+    return jax.lax.bitcast_convert_type(biased << info.nmant, dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -40,8 +45,10 @@ class ExtendedFloat:
         value = jnp.abs(value)
         bits = jax.lax.bitcast_convert_type(value, f"int{info.bits}")
         exponent = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
-        exponent = jnp.clip(exponent, info.minexp, -info.minexp)
-        exponent = jnp.where(value == 0, 0, exponent)  # Or its derivative overflows.
+        exponent = _clamp(info.minexp, exponent, -info.minexp)
+        exponent *= (value != 0).astype(
+            jnp.int32
+        )  # Or the derivative at zero overflows.
         mantissa = value * power_of_two(-exponent, value.dtype)
         return ExtendedFloat(mantissa, exponent + shift)
 
@@ -52,7 +59,7 @@ class ExtendedFloat:
         return self.of(self.mantissa / other.mantissa, self.exponent - other.exponent)
 
     def __gt__(self, other: "ExtendedFloat") -> jax.Array:
-        gap = jnp.clip(self.exponent - other.exponent, -2, 2)
+        gap = _clamp(-2, self.exponent - other.exponent, 2)
         return self.mantissa * power_of_two(gap, self.dtype) > other.mantissa
 
     @property
@@ -74,8 +81,8 @@ class ExtendedFloat:
     ) -> "ExtendedFloat":
         """This where `condition` holds. A bare `otherwise` is a mantissa."""
         if not isinstance(otherwise, ExtendedFloat):
-            mantissa = jnp.asarray(otherwise, self.dtype)
-            otherwise = ExtendedFloat(mantissa, jnp.int32(exponent))
+            scalars: Any = np.asarray(otherwise, self.dtype), np.int32(exponent)
+            otherwise = ExtendedFloat(*scalars)
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, otherwise)
 
     def or_unlimited(self, condition: jax.Array) -> "ExtendedFloat":
@@ -92,11 +99,13 @@ class ExtendedFloat:
         In this order a value and its derivatives stay in range while it is scaled down.
         """
         beyond = max_exponent(self.dtype)
-        most = jnp.where(self.exponent < 0, self.exponent + 1, self.exponent)
         # Zero may have any exponent, and must not scale a value up to inf first.
-        most = jnp.clip(most, 2 - beyond, jnp.where(self.mantissa == 0, 0, beyond - 1))
-        rest = self.mantissa * power_of_two(self.exponent - most, self.dtype)
-        return power_of_two(most, self.dtype), rest
+        exponent = self.exponent * (self.mantissa != 0).astype(jnp.int32)
+        first = _clamp(
+            2 - beyond, exponent + (exponent < 0).astype(jnp.int32), beyond - 1
+        )
+        rest = self.mantissa * power_of_two(exponent - first, self.dtype)
+        return power_of_two(first, self.dtype), rest
 
     @jax.jit
     def to_float(self) -> jax.Array:

@@ -1,50 +1,80 @@
-"""The groups of values that share one factor, and the norm of each."""
+"""The groups of values that share one factor, and the norm of each.
+
+A group is what is left of a leaf when some of its axes are reduced. The norms of many
+groups are held in one array, so that their limits cost few kernels. `Groups` and its
+three subclasses differ in how that array is laid out.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_clip._norms import _backend, _joining, _sums
+from optax_clip._norms import _backend, _sums
 from optax_clip._norms._extended import ExtendedFloat
-from optax_clip._norms._joining import Member, likeness
 from optax_clip._tree import _shards
 from optax_clip._tree._flat import Axes, Shape
-from optax_clip._tree._leaves import Leaf, sum_dtype, upcast
+from optax_clip._tree._leaves import Leaf, sum_dtype, upcast, without
 from optax_clip._tree._shards import MeshAxes
-from optax_clip._tree._stacks import without
 
 # Beyond this a p-norm is the maximum to within rounding, and the power may overflow.
 _LARGEST_FINITE_ORD = 1e8
 
+Member = tuple[Leaf, Axes]
+"""A leaf, and the axes of it that are reduced."""
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["leaves"],
-    meta_fields=["axes", "form"],
+_pytree = functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["leaves"], meta_fields=["axes"]
 )
+
+
+def _likeness(member: Member) -> tuple[str, Axes]:
+    leaf, axes = member
+    return leaf.likeness, axes
+
+
+def _runs(members: Sequence[Member]) -> list[list[Member]]:
+    """`members` in order: small neighbours that are alike together, others alone.
+
+    Each reduction costs kernels to compile and to launch, and most leaves of a model
+    are small. Copying those into a few arrays costs far less.
+    """
+    runs = []
+    for _, alike in itertools.groupby(members, _likeness):
+        run = list(alike)
+        size = _backend.MOST_JOINED if _backend.is_small(run[0][0].value) else 1
+        runs += [run[start : start + size] for start in range(0, len(run), size)]
+    return runs
+
+
+def _as_one(run: Sequence[Member]) -> Member:
+    """One member with the groups of a run. Small leaves gain a first axis."""
+    leaf, axes = run[0]
+    if not _backend.is_small(leaf.value):
+        return leaf, axes
+    values = _sums.stack([each.value for each, _ in run])
+    return Leaf(values, ((), *leaf.split)), tuple(axis + 1 for axis in axes)
+
+
+@_pytree
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Groups whose norms are held in one array, so that their limits cost few kernels.
-
-    A group is what is left of a leaf when its `axes` are reduced. `form` says how the
-    array is laid out:
-
-    - `joint`: each group reaches across all the leaves.
-    - `flat`: a vector of the groups that this device holds, leaf after leaf.
-    - `layers`: the same for all devices' groups, which every device then has.
-    - `stacked`: one row for each leaf. The leaves are alike, and stay sharded.
-    """
+    """The norms are a vector of the groups that this device holds, leaf after leaf."""
 
     leaves: tuple[Leaf, ...]
     axes: tuple[Axes, ...]
-    form: Literal["joint", "flat", "layers", "stacked"]
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> Self:
+        """Sorts the members, so that those that are alike are neighbours."""
+        members = sorted(members, key=_likeness)
+        return cls(tuple(x for x, _ in members), tuple(axes for _, axes in members))
 
     def __iter__(self) -> Iterator[Member]:
         return zip(self.leaves, self.axes, strict=True)
@@ -56,42 +86,35 @@ class Groups:
     @property
     def shapes(self) -> list[Shape]:
         """The shape of each leaf's norms."""
-        if self.form == "layers":
-            return [without(leaf.shape, axes) for leaf, axes in self]
         return [without(leaf.value.shape, axes) for leaf, axes in self]
 
     @property
     def mesh_axes(self) -> MeshAxes:
         """The named axes along which devices hold different norms."""
-        kept = (entry for leaf, axes in self for entry in without(leaf.split, axes))
-        return () if self.form == "layers" else _shards.union(kept)
+        return _shards.union(
+            e for leaf, axes in self for e in without(leaf.split, axes)
+        )
 
-    def with_values(self, values: Sequence[jax.Array]) -> "Groups":
+    def with_values(self, values: Sequence[jax.Array]) -> Self:
         leaves = tuple(map(Leaf.with_value, self.leaves, values))
         return dataclasses.replace(self, leaves=leaves)
 
     def unpack(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
         """Cuts an array with one entry for each group into the `shapes`."""
-        if self.form == "joint":
-            return [norms] * len(self.leaves)
-        if self.form == "stacked":
-            return [row[0] for row in split(norms, [1] * len(self.leaves))]
-        pieces = split(norms, list(map(math.prod, self.shapes)))
-        return list(map(jax.lax.reshape, pieces, self.shapes))
+        shapes = self.shapes
+        pieces = split(norms, list(map(math.prod, shapes)))
+        return list(map(jax.lax.reshape, pieces, shapes))
 
     def per_leaf(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
         """The same, in shapes that broadcast against this device's leaves."""
-        pieces = []
-        for (leaf, axes), piece in zip(self, self.unpack(norms, split), strict=True):
-            if self.form == "layers":
-                piece = _shards.own_shard(piece, without(leaf.split, axes))
-            pieces.append(jax.lax.expand_dims(piece, axes) if piece.ndim else piece)
-        return pieces
+        pieces = map(self._own_part, self, self.unpack(norms, split))
+        return [
+            jax.lax.expand_dims(piece, axes) if piece.ndim else piece
+            for piece, axes in zip(pieces, self.axes, strict=True)
+        ]
 
     def per_group(self, numbers: Sequence[Any]) -> jax.Array:
-        """Gives each group the number of its leaf. Leaves that are alike share one."""
-        if self.form == "stacked":
-            return jnp.asarray(numbers[0], self.dtype)
+        """Gives each group the number of its leaf."""
         counts = list(map(math.prod, self.shapes))
         if not any(map(jax.export.is_symbolic_dim, [*numbers, *counts])):
             return jnp.asarray(np.repeat(np.asarray(numbers, self.dtype), counts))
@@ -101,46 +124,45 @@ class Groups:
     @functools.partial(jax.jit, static_argnames="ord")
     def sums(self, ord: float = 2.0) -> jax.Array:
         """The plain and the scaled sum of each group, over all devices."""
-        is_local = all(_shards.is_local(leaf.value) for leaf in self.leaves)
-        if self.form == "joint":
-            runs = _joining.runs(sorted(self, key=likeness))
-        else:
-            runs = [[_joining.stacked(run)] for run in _joining.runs(list(self))]
         sums = _backend.plain_and_scaled(
-            functools.partial(self._reduce_here, runs, ord),
+            functools.partial(self._reduce_here, self._runs(), ord),
             _sums.overflow_scale(self.dtype),
             ord,
-            is_local=is_local,
-            has_units=any(self.shapes) and self.form != "layers",
+            is_local=all(_shards.is_local(leaf.value) for leaf in self.leaves),
+            has_units=any(self.shapes) and not isinstance(self, Layers),
         )
         return self._reduce_devices(ord, sums)
 
-    @functools.partial(jax.jit, static_argnames="ord")
-    def measure(self, ord: float = 2.0) -> ExtendedFloat:
-        """Reads the leaves for the norm of each group."""
+    def total(self, ord: float, scale: jax.Array | None = None) -> jax.Array:
+        """One of those sums, with no tuning for a backend."""
+        runs = [[member] for member in self]
+        sums = self._reduce_here(runs, ord, scale, _backend.directly)
+        return self._reduce_devices(ord, sums)
+
+    @functools.partial(jax.jit, static_argnames=["ord", "is_tuned"])
+    def measure(self, ord: float = 2.0, is_tuned: bool = True) -> ExtendedFloat:
+        """Reads the leaves for the norm of each group. Few values need no tuning."""
         if not self.leaves:
-            shape = () if self.form == "joint" else (0,)
+            shape = () if isinstance(self, Joint) else (0,)
             return ExtendedFloat.of(jnp.zeros(shape, self.dtype))
         if ord > _LARGEST_FINITE_ORD:
             ord = math.inf
         if ord in (1, 2, math.inf):
-            return _sums.to_norm(self.sums(ord), ord)
+            if is_tuned:
+                return _sums.to_norm(self.sums(ord), ord)
+            scale = jax.lax.optimization_barrier(_sums.overflow_scale(self.dtype))
+            return _sums.to_norm(
+                jnp.stack([self.total(ord), self.total(ord, scale)]), ord
+            )
 
         # Higher powers overflow and underflow too soon for one fixed scale.
-        peak = jax.lax.stop_gradient(self).measure(math.inf)
+        peak = jax.lax.stop_gradient(self).measure(math.inf, is_tuned)
         unit = peak.where(peak.is_finite & (peak.mantissa > 0), 1)
         values = [upcast(leaf.value, self.dtype) for leaf in self.leaves]
         for factor in (ExtendedFloat.of(jnp.ones((), self.dtype)) / unit).factors():
             values = list(map(jnp.multiply, values, self.per_leaf(factor)))
-        runs = [[member] for member in self.with_values(values)]
-        sums = self._reduce_here(runs, ord, None, _backend.directly)
-        return unit * ExtendedFloat.of(_sums.root(self._reduce_devices(ord, sums), ord))
-
-    def _summed_over(self, member: Member) -> MeshAxes:
-        """The named axes along which devices hold parts of one entry."""
-        leaf, axes = member
-        within = (leaf.split[axis] for axis in axes)
-        return _shards.union(leaf.split if self.form == "layers" else within)
+        total = self.with_values(values).total(ord)
+        return unit * ExtendedFloat.of(_sums.root(total, ord))
 
     def _reduce_here(
         self, runs: list[list[Member]], ord: float, scale: Any, method: _backend.Method
@@ -150,55 +172,117 @@ class Groups:
         is_first: Callable[..., Any] = functools.cache(_shards.is_first_replica)
         parts = []
         for run, split in zip(runs, splits, strict=True):
-            (leaf, axes), values = run[0], [each.value for each, _ in run]
+            (_, axes), values = run[0], [leaf.value for leaf, _ in run]
             part = _sums.reduce_alike(values, scale, axes, ord, dtype, method)
-            if self.form == "layers":
-                part = _shards.pad_to_whole(part, without(leaf.split, axes))
+            part = self._whole_part(run[0], part)
             # One all-reduce serves all leaves if only one replica of each speaks.
             if replicas := tuple(axis for axis in everywhere if axis not in split):
                 part = jnp.where(is_first(replicas), part, 0)
             parts.append(part)
-        if self.form == "joint":
-            return _sums.combine(parts, ord)
-        if self.form == "stacked":
-            is_stacked = parts[0].ndim > len(self.shapes[0])
-            return jnp.concatenate(parts) if is_stacked else _joining.stack(parts)
-        return jax.lax.concatenate([part.ravel() for part in parts], 0)
+        return self._pack(parts, ord)
 
     def _reduce_devices(self, ord: float, sums: jax.Array) -> jax.Array:
         if axes := _shards.union(map(self._summed_over, self)):
             return (jax.lax.pmax if ord == math.inf else jax.lax.psum)(sums, axes)
         return sums
 
+    def _runs(self) -> list[list[Member]]:
+        """Lists of members whose terms go into the same sums."""
+        return [[_as_one(run)] for run in _runs(list(self))]
 
-def _groups(members: Sequence[Member], form: Any) -> Groups:
-    ordered = members if form == "joint" else sorted(members, key=likeness)
-    return Groups(
-        tuple(leaf for leaf, _ in ordered), tuple(axes for _, axes in ordered), form
-    )
+    def _pack(self, parts: list[jax.Array], ord: float) -> jax.Array:
+        """Joins the sums of the runs."""
+        return jax.lax.concatenate([part.ravel() for part in parts], 0)
+
+    def _summed_over(self, member: Member) -> MeshAxes:
+        """The named axes along which devices hold parts of one entry."""
+        leaf, axes = member
+        return _shards.union(leaf.split[axis] for axis in axes)
+
+    def _whole_part(self, member: Member, own: jax.Array) -> jax.Array:
+        """From an entry for each group that this device holds to the member's norms."""
+        return own
+
+    def _own_part(self, member: Member, whole: jax.Array) -> jax.Array:
+        """The inverse of `_whole_part`."""
+        return whole
 
 
-def global_group(leaves: Sequence[Leaf], *, start: int = 0) -> Groups:
+@_pytree
+class Layers(Groups):
+    """The vector has the groups of all devices, and every device has all of it."""
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [without(leaf.shape, axes) for leaf, axes in self]
+
+    @property
+    def mesh_axes(self) -> MeshAxes:
+        return ()
+
+    def _summed_over(self, member: Member) -> MeshAxes:
+        return _shards.union(member[0].split)
+
+    def _whole_part(self, member: Member, own: jax.Array) -> jax.Array:
+        leaf, axes = member
+        return _shards.pad_to_whole(own, without(leaf.split, axes))
+
+    def _own_part(self, member: Member, whole: jax.Array) -> jax.Array:
+        leaf, axes = member
+        return _shards.own_shard(whole, without(leaf.split, axes))
+
+
+@_pytree
+class Joint(Groups):
+    """Each group reaches across all the leaves, so they all have the same norms."""
+
+    def unpack(self, norms: jax.Array, split: Any = None) -> list[jax.Array]:
+        return [norms] * len(self.leaves)
+
+    def _runs(self) -> list[list[Member]]:
+        return _runs(sorted(self, key=_likeness))
+
+    def _pack(self, parts: list[jax.Array], ord: float) -> jax.Array:
+        return _sums.combine(parts, ord)
+
+
+@_pytree
+class Stacked(Groups):
+    """The leaves are alike, and each has a row of norms, which stays sharded."""
+
+    def unpack(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
+        return [row[0] for row in split(norms, [1] * len(self.leaves))]
+
+    def per_group(self, numbers: Sequence[Any]) -> jax.Array:
+        return jnp.asarray(numbers[0], self.dtype)
+
+    def _pack(self, parts: list[jax.Array], ord: float) -> jax.Array:
+        has_rows = parts[0].ndim > len(self.shapes[0])
+        return jnp.concatenate(parts) if has_rows else _sums.stack(parts)
+
+
+def global_group(leaves: Sequence[Leaf], *, start: int = 0) -> Joint:
     """One group of all leaves, or one for each index of their first `start` axes."""
-    return _groups([(x, tuple(range(start, x.value.ndim))) for x in leaves], "joint")
+    axes = (tuple(range(start, leaf.value.ndim)) for leaf in leaves)
+    return Joint(tuple(leaves), tuple(axes))
 
 
-def layer_groups(leaves: Sequence[Leaf]) -> Groups:
-    """One group for each leaf, or each layer of a stack. Leaves may be reordered."""
-    return _groups([(leaf, leaf.layer_axes) for leaf in leaves], "layers")
+def layer_groups(leaves: Sequence[Leaf]) -> Layers:
+    """One group for each leaf, or each layer of a stack."""
+    return Layers.of([(leaf, leaf.layer_axes) for leaf in leaves])
 
 
 def leaf_groups(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
     """Groups within each leaf, in as few arrays as need no norm to be gathered."""
-    batches: dict[tuple[str, Hashable], list[Member]] = {}
+    batches: dict[tuple[type[Groups], Hashable], list[Member]] = {}
     for leaf, reduced in zip(leaves, axes, strict=True):
         kept = without(leaf.split, reduced)
         own = set(_shards.varying_axes(leaf.value)) - {*itertools.chain(*leaf.split)}
         if _backend.has_bulky_norms(leaf.value, reduced):
-            key: Any = "stacked", leaf.position
+            key: Any = Stacked, leaf.position
         elif kept and not _shards.is_local(leaf.value):
-            key = "stacked", (frozenset(own), likeness((leaf, reduced)))
+            key = Stacked, (frozenset(own), leaf.likeness, reduced)
         else:
-            key = "flat", (frozenset(own), _shards.union(kept))
+            key = Groups, (frozenset(own), _shards.union(kept))
         batches.setdefault(key, []).append((leaf, reduced))
-    return [_groups(members, form) for (form, _), members in batches.items()]
+    return [form.of(members) for (form, _), members in batches.items()]

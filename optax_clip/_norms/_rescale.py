@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from optax_clip._arguments import Nonfinite, unlimited
 from optax_clip._norms._backend import distribute, to_bfloat16
 from optax_clip._norms._extended import ExtendedFloat
-from optax_clip._norms._groups import Groups, global_group
+from optax_clip._norms._groups import Groups, Joint, global_group
 from optax_clip._norms._sharing import norms_of
 from optax_clip._tree._leaves import upcast
 
@@ -23,22 +23,23 @@ class Comparison(NamedTuple):
     groups: Groups
     norms: ExtendedFloat
     limits: ExtendedFloat
+    is_bad: jax.Array
+    """Whether the norm is not finite, or the limit is NaN."""
+    is_over: jax.Array
+    """Whether the norm is over the limit, and the group is not bad."""
 
-    @property
-    def is_bad(self) -> jax.Array:
-        return ~self.norms.is_finite | jnp.isnan(self.limits.mantissa)
+    @classmethod
+    def of(
+        cls, groups: Groups, norms: ExtendedFloat, limits: ExtendedFloat
+    ) -> "Comparison":
+        is_bad = ~norms.is_finite | jnp.isnan(limits.mantissa)
+        return cls(groups, norms, limits, is_bad, (norms > limits) & ~is_bad)
 
-    @property
-    def is_over(self) -> jax.Array:
-        return (self.norms > self.limits) & ~self.is_bad
-
-    @property
     @jax.jit  # Or `jax_debug_nans` would see the NaN of a group that is not bad.
-    def factors(self) -> ExtendedFloat:
-        """What clips each group, and NaN for a bad one."""
-        good = ~self.is_bad
-        factors = clip_factor(self.norms.where(good, 0), self.limits.where(good, 1))
-        return factors.where(good, math.nan)
+    def factors(self) -> jax.Array:
+        """The two factors of `multiply` for each group. A bad one's second is NaN."""
+        first, second = clip_factor(self.norms, self.limits, self.is_over).factors()
+        return jnp.stack([first, jnp.where(self.is_bad, jnp.nan, second)])
 
 
 @jax.jit
@@ -62,15 +63,15 @@ def compare(
     else:
         scale = scale if isinstance(scale, ExtendedFloat) else ExtendedFloat.of(scale)
         limits = _product(limit, limit != unlimited(limit.dtype), scale)
-    return Comparison(groups, norms, limits.astype(norms.dtype))
+    return Comparison.of(groups, norms, limits.astype(norms.dtype))
 
 
-def clip_factor(norms: ExtendedFloat, limits: ExtendedFloat) -> ExtendedFloat:
+def clip_factor(
+    norms: ExtendedFloat, limits: ExtendedFloat, is_over: jax.Array
+) -> ExtendedFloat:
     """`min(1, limits / norms)`, with a finite derivative everywhere."""
-    over = norms > limits
-    factor = limits.where(over, 1) / norms.where(over, 1)
-    # A norm may be zero only because its squares underflowed.
-    return factor.where(over | (limits.mantissa != 0), 0)
+    # A limit of zero always acts: a norm may be zero only as its squares underflowed.
+    return limits.where(is_over | (limits.mantissa == 0), 1) / norms.where(is_over, 1)
 
 
 @functools.partial(jax.jit, static_argnames="nonfinite")
@@ -95,8 +96,8 @@ def multiply(
 
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def _rescale(comparison: Comparison, nonfinite: Nonfinite) -> list[jax.Array]:
-    groups, factors = comparison.groups, jnp.stack(comparison.factors.factors())
-    pieces = distribute(groups.per_leaf, factors, is_shared=groups.form == "joint")
+    groups, factors = comparison.groups, comparison.factors()
+    pieces = distribute(groups.per_leaf, factors, is_shared=isinstance(groups, Joint))
     return [
         multiply(leaf.value, piece, nonfinite)
         for leaf, piece in zip(groups.leaves, pieces, strict=True)
@@ -137,7 +138,7 @@ def summarize(
         over, bad = each.is_over, each.is_bad
         after = each.limits.where(over, each.norms)
         after = after.where(~bad, 0 if nonfinite == "zero" else math.nan)
-        if each.groups.form == "joint":
+        if isinstance(each.groups, Joint):
             share = over.astype(after.dtype)
             return Summary(each.norms.to_float(), after.to_float(), share, bad)
         split = ((), each.groups.mesh_axes) + ((),) * (over.ndim - 1)
@@ -149,7 +150,8 @@ def summarize(
             as_leaf(value=jnp.stack([each.norms.to_float(), after.to_float()]))
         )
         flags.append(as_leaf(value=jnp.stack([over, bad]).astype(after.dtype)))
-    before, after_all = global_group(norms, start=1).measure(ord).to_float()
-    over_count, bad_count = global_group(flags, start=1).sums(1.0)[0]
+    sizes = global_group(norms, start=1)
+    before, after_all = sizes.measure(ord, is_tuned=False).to_float()
+    over_count, bad_count = global_group(flags, start=1).total(1.0)
     count = jnp.asarray(sum(leaf.size for leaf in flags) // 2, over_count.dtype)
     return Summary(before, after_all, over_count / jnp.maximum(count, 1), bad_count > 0)

@@ -1,12 +1,15 @@
 """Lets a gradient be measured once, however many transformations ask for its norms.
 
-Optax hands a transformation nothing but the arrays. So one that has measured them
-passes on new tracers, and notes each layer's sums under those tracers' identity. A note
-dies with its tracer, and is valid wherever the tracer is, since one trace made both.
-Whatever changes a leaf makes another tracer, which is then measured afresh.
+Optax hands a transformation nothing but the arrays. So `share_norms` measures them,
+passes on copies, and files the sums under the identity of each copy's tracer. Later,
+`norms_of` looks there before it reads a leaf.
+
+- What changes a leaf makes another tracer, which is not on file, and is measured anew.
+- An entry is valid wherever its tracer is, since one trace made both.
+- An entry is dropped when its tracer dies, so no other can take over its identity.
 """
 
-import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -17,60 +20,71 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_clip._norms._extended import ExtendedFloat
-from optax_clip._norms._groups import Groups, layer_groups
+from optax_clip._norms._groups import Groups, Joint, Stacked, layer_groups
 from optax_clip._norms._sums import to_norm
 from optax_clip._tree._flat import Axes
-from optax_clip._tree._leaves import Leaf
+from optax_clip._tree._leaves import Leaf, sum_dtype
 from optax_clip._tree._shards import Split
 
 
-class _Note(NamedTuple):
+class _Entry(NamedTuple):
+    """What is on file for one leaf."""
+
     sums: jax.Array
-    """Of all the layers that were measured together."""
+    """The result of `Layers.sums` for all the leaves that were measured with it."""
     columns: range
-    """Which of those layers are this leaf's."""
+    """The columns of `sums` that are this leaf's layers."""
     axes: Axes
+    """The axes within one of those layers."""
     split: Split
 
 
-_notes: dict[int, _Note] = {}
+_on_file: dict[int, _Entry] = {}
 
 
-def _noted(leaves: Sequence[Leaf], dtype: Any) -> list[_Note]:
-    """The notes of `leaves`, if one measurement of the same sharding covers all."""
-    notes = [note for leaf in leaves if (note := _notes.get(id(leaf.value)))]
-    is_covered = len(notes) == len(leaves) and all(
-        note.sums is notes[0].sums
-        and note.sums.dtype == dtype
-        and note.split == x.split
-        for x, note in zip(leaves, notes, strict=True)
-    )
-    return notes if is_covered else []
+def _file(leaf: Leaf, entry: _Entry) -> None:
+    _on_file[id(leaf.value)] = entry
+    weakref.finalize(leaf.value, _on_file.pop, id(leaf.value), None)
 
 
-def _recall(groups: Groups) -> jax.Array | None:
-    """`groups.sums()`, if they follow from notes."""
-    notes = _noted(groups.leaves, groups.dtype)
-    if not notes or groups.form == "stacked" or groups.mesh_axes:
+def _look_up(leaves: Sequence[Leaf]) -> list[_Entry]:
+    """An entry for each leaf, or none unless one measurement serves them all."""
+    entries, dtype = [], sum_dtype(leaf.value for leaf in leaves)
+    for leaf in leaves:
+        entry = _on_file.get(id(leaf.value))
+        if entry is None or entry.split != leaf.split or entry.sums.dtype != dtype:
+            return []
+        entries.append(entry)
+    return entries if all(each.sums is entries[0].sums for each in entries) else []
+
+
+def _sums_on_file(groups: Groups) -> jax.Array | None:
+    """`groups.sums()`, if each group is a layer on file, a leaf, or all the leaves."""
+    entries = _look_up(groups.leaves)
+    if not entries or isinstance(groups, Stacked) or groups.mesh_axes:
         return None
-    targets, count = list[int](), 0
-    for (leaf, axes), note in zip(groups, notes, strict=True):
-        is_whole = len(axes) == leaf.value.ndim
-        if not is_whole and (axes != note.axes or groups.form == "joint"):
+    is_joint = isinstance(groups, Joint)
+    columns_by_group: list[Sequence[int]] = []
+    for (leaf, axes), entry in zip(groups, entries, strict=True):
+        if len(axes) == leaf.value.ndim:
+            columns_by_group.append(entry.columns)
+        elif axes == entry.axes and not is_joint:
+            columns_by_group += [[column] for column in entry.columns]
+        else:
             return None
-        targets += [count + i * (not is_whole) for i in range(len(note.columns))]
-        count += 1 if is_whole else len(note.columns)
 
-    sums, columns = notes[0].sums, [i for note in notes for i in note.columns]
-    if groups.form == "joint":
+    sums, columns = entries[0].sums, [*itertools.chain(*columns_by_group)]
+    if is_joint:
         columns.sort()
     if columns != list(range(sums.shape[1])):
         sums = sums[:, np.array(columns, int)]
-    if groups.form == "joint":
+    if is_joint:
         return sums.sum(axis=1)
-    if targets == list(range(count)):
+    counts = list(map(len, columns_by_group))
+    if set(counts) <= {1}:
         return sums
-    return jax.ops.segment_sum(sums.T, np.array(targets, int), count).T
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return jax.ops.segment_sum(sums.T, owners, len(counts)).T
 
 
 @jax.custom_jvp
@@ -87,41 +101,35 @@ def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def norms_of(groups: Groups, ord: float = 2.0) -> ExtendedFloat:
     """The norm of each group, for which the leaves are read only if need be."""
-    sums = _recall(groups) if ord == 2 else None
+    sums = _sums_on_file(groups) if ord == 2 else None
     if sums is None:
         return groups.measure(ord)
     return to_norm(_with_derivative(sums, groups), ord)
 
 
-def _attach(leaves: Sequence[Leaf], notes: Sequence[_Note]) -> None:
-    for leaf, note in zip(leaves, notes, strict=True):
-        _notes[id(leaf.value)] = note
-        weakref.finalize(leaf.value, _notes.pop, id(leaf.value), None)
-
-
-def measured(leaves: Sequence[Leaf]) -> list[Leaf]:
+def share_norms(leaves: Sequence[Leaf]) -> list[Leaf]:
     """Copies of `leaves`, whose L2 norms by layer or by leaf cost no further read."""
     if not leaves or not all(isinstance(x.value, jax.core.Tracer) for x in leaves):
         return list(leaves)
-    groups = layer_groups(leaves)
-    if _recall(groups) is not None:
+    layers = layer_groups(leaves)
+    if _sums_on_file(layers) is not None:
         return list(leaves)
-    sums = jax.lax.stop_gradient(groups).sums()
-    groups = groups.with_values([jnp.copy(leaf.value) for leaf in groups.leaves])
-    ends = np.cumsum([0, *map(math.prod, groups.shapes)]).tolist()
-    note = functools.partial(_Note, sums)
-    columns, splits = map(range, ends, ends[1:]), (x.split for x in groups.leaves)
-    _attach(groups.leaves, list(map(note, columns, groups.axes, splits)))
-    return sorted(groups.leaves, key=lambda leaf: leaf.position)
+    sums, copies, end = jax.lax.stop_gradient(layers).sums(), [], 0
+    for leaf, axes in layers:
+        start, end = end, end + math.prod(leaf.stack_shape)
+        copies.append(leaf.with_value(jnp.copy(leaf.value)))
+        _file(copies[-1], _Entry(sums, range(start, end), axes, leaf.split))
+    return sorted(copies, key=lambda leaf: leaf.position)
 
 
-def zeroed(leaves: Sequence[Leaf], condition: jax.Array) -> list[Leaf]:
-    """`leaves`, or zeros if `condition` holds, with what is known of their norms."""
-    result = [
+def zero_leaves_if(condition: jax.Array, leaves: Sequence[Leaf]) -> list[Leaf]:
+    """`leaves`, or zeros if `condition` holds. Their norms stay on file."""
+    results = [
         leaf.with_value(jnp.where(condition, jnp.zeros_like(leaf.value), leaf.value))
         for leaf in leaves
     ]
-    if notes := _noted(leaves, layer_groups(leaves).dtype):
-        sums = jnp.where(condition, 0, notes[0].sums)
-        _attach(result, [note._replace(sums=sums) for note in notes])
-    return result
+    if entries := _look_up(leaves):
+        sums = jnp.where(condition, 0, entries[0].sums)
+        for leaf, entry in zip(results, entries, strict=True):
+            _file(leaf, entry._replace(sums=sums))
+    return results

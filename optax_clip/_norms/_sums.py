@@ -16,18 +16,17 @@ import jax.numpy as jnp
 
 from optax_clip._norms._backend import Method, max_exponent, prefers_stacking
 from optax_clip._norms._extended import ExtendedFloat, power_of_two
-from optax_clip._norms._joining import stack
 from optax_clip._tree._flat import Axes
 from optax_clip._tree._leaves import upcast
 
 
-def _shift(dtype: Any) -> jax.Array:
+def _shift(dtype: Any) -> Any:
     # 88 for float32: room for 2**47 squares of the largest value.
     return max_exponent(dtype) * 11 // 16
 
 
 def overflow_scale(dtype: Any) -> jax.Array:
-    return power_of_two(-_shift(dtype), dtype)
+    return power_of_two(jnp.int32(-_shift(dtype)), dtype)
 
 
 def _powers(value: jax.Array, scale: jax.Array | None, ord: float) -> jax.Array:
@@ -44,6 +43,10 @@ def _powers(value: jax.Array, scale: jax.Array | None, ord: float) -> jax.Array:
     if scale is not None:
         size = jnp.minimum(size, jnp.finfo(size.dtype).max)
     return jnp.where(jnp.isnan(value), jnp.inf, size)
+
+
+def stack(values: Sequence[jax.Array]) -> jax.Array:
+    return jax.lax.concatenate([jax.lax.expand_dims(x, [0]) for x in values], 0)
 
 
 def combine(parts: Sequence[jax.Array], ord: float) -> jax.Array:

@@ -16,7 +16,7 @@ from optax_clip._arguments import (
     check_limit,
     is_integer,
 )
-from optax_clip._norms._functions import clip_grad_norm
+from optax_clip._clippers._norm import clip_grad_norm
 from optax_clip._per_example import _devices
 from optax_clip._per_example._jaxpr import Known, evaluate
 from optax_clip._per_example._products import cheaper_form

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from optax_clip import _compat
 from optax_clip._per_example._jaxpr import collective_axes
-from optax_clip._tree._flat import PyTree, flatten
-from optax_clip._tree._reduced import without_reduced
+from optax_clip._tree._flat import PyTree, flatten, without_reduced
 from optax_clip._tree._shards import (
     MeshAxes,
     check_reduced,

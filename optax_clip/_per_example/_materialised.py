@@ -6,8 +6,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from optax_clip._arguments import Nonfinite, Scalar, as_limit, check_limit
-from optax_clip._docstrings import explain_options
+from optax_clip._arguments import (
+    Nonfinite,
+    Scalar,
+    as_limit,
+    check_limit,
+    explain_options,
+)
 from optax_clip._norms._backend import for_one_leaf
 from optax_clip._norms._groups import global_group, leaf_groups
 from optax_clip._norms._rescale import Comparison, compare, multiply
@@ -51,7 +56,7 @@ def _clip_and_sum(
     comparisons = measure(select(tree).leaves)
     clipped = {}
     for each in comparisons:
-        pieces = jax.vmap(each.groups.per_leaf)(jnp.stack(each.factors.factors()))
+        pieces = jax.vmap(each.groups.per_leaf)(each.factors())
         for leaf, factors in zip(each.groups.leaves, pieces, strict=True):
             value = upcast(leaf.value, dtype)
             # In JAX 0.10, the barrier there would cast them on a CPU alone.

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_clip._arguments import Nonfinite
-from optax_clip._norms._functions import clip_grad_norm
+from optax_clip._clippers._norm import clip_grad_norm
 from optax_clip._per_example._products import Product, squared_norm
 from optax_clip._tree._leaves import upcast
 from optax_clip._tree._shards import MeshAxes

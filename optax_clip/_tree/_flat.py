@@ -10,9 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_clip._tree._reduced import reduced_like
-from optax_clip._tree._sparse import is_sparse
-
 PyTree = Any
 Keys = tuple[Hashable, ...]
 Axes = tuple[int, ...]
@@ -154,3 +151,70 @@ def align(other: PyTree, tree: FlatTree, name: str, *, prefix: bool) -> list[Any
                 f"{quote(join(keys))}, where the tree has no leaf."
             )
     return found
+
+
+def is_sparse(value: Any) -> bool:
+    # A tree can hold a sparse array only if its owner has imported their module.
+    sparse = sys.modules.get("jax.experimental.sparse")
+    return sparse is not None and isinstance(value, (sparse.BCOO, sparse.BCSR))
+
+
+def densify(value: Any) -> Any:
+    return value.todense() if is_sparse(value) else value
+
+
+def with_data(matrix: Any, data: jax.Array) -> Any:
+    """`matrix` with other stored values at the same indices."""
+    (_, *indices), treedef = jax.tree.flatten(matrix)
+    return jax.tree.unflatten(treedef, [data, *indices])
+
+
+def _as_densified(matrix: Any) -> Any:
+    """Reads indices as `todense` does: negative ones wrap, and the rest is padding."""
+    sizes = jnp.array(matrix.shape[matrix.n_batch :][: matrix.n_sparse], int)
+    indices = jnp.where(matrix.indices < 0, matrix.indices + sizes, matrix.indices)
+    is_inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+    is_inside = is_inside.reshape(is_inside.shape + (1,) * matrix.n_dense)
+    data = jnp.where(is_inside, matrix.data, 0)
+    return type(matrix)((data, indices), shape=matrix.shape)
+
+
+@jax.jit
+def distinct_values(matrix: Any) -> jax.Array:
+    """Values with the dense form's norm: duplicates summed, and padding zeroed."""
+    if hasattr(matrix, "to_bcoo"):
+        matrix = matrix.to_bcoo()
+    batch = matrix.n_batch
+    if matrix.nse:
+        matrix = _as_densified(matrix).sum_duplicates(nse=matrix.nse)
+    # A batch dimension may be stored once for the whole batch.
+    return jnp.broadcast_to(
+        matrix.data, matrix.shape[:batch] + matrix.data.shape[batch:]
+    )
+
+
+def _reduced_axes(value: Any) -> frozenset[Any]:
+    """A `reduced` array is a replicated one whose cotangent is unreduced.
+
+    Few of JAX's operations accept that mark, and taking it off moves no data.
+    """
+    if not isinstance(value, jax.Array):
+        return frozenset()
+    return jax.typeof(value).sharding.spec.reduced
+
+
+def _marked(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    sharding = jax.typeof(value).sharding
+    spec = sharding.spec.update(reduced=axes)
+    return jax.sharding.reshard(value, sharding.update(spec=spec))
+
+
+def without_reduced(value: Any) -> Any:
+    return _marked(value, frozenset()) if _reduced_axes(value) else value
+
+
+def reduced_like(original: Any, value: Any) -> Any:
+    """`value`, with the mark of `original` if it has the same dtype."""
+    axes = _reduced_axes(original)
+    is_alike = axes and isinstance(value, jax.Array) and value.dtype == original.dtype
+    return _marked(value, axes) if is_alike else value

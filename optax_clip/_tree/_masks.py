@@ -1,9 +1,11 @@
-"""Turns every form of `mask` into one bool per leaf."""
+"""Matches patterns against paths, and turns any `mask` into one bool per leaf."""
 
 import dataclasses
+import difflib
 import inspect
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +22,72 @@ from optax_clip._tree._flat import (
     join,
     quote,
 )
-from optax_clip._tree._patterns import Pattern, is_pattern, match
 
+Pattern = str | re.Pattern[str]
 Filter = Pattern | type | Callable[[Keys, Any], Any]
 Mask = Pattern | Sequence[Pattern] | Callable[[PyTree], PyTree] | PyTree | None
+
+
+def is_pattern(value: object) -> bool:
+    return isinstance(value, (str, re.Pattern))
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """A regex for paths that have a slash at each end."""
+    regex = "^/" if pattern.startswith("/") else "/"
+    for component in pattern.strip("/").split("/"):
+        if component == "**":
+            regex += "(?:.*/)?"
+        else:
+            literal = re.escape(component)
+            regex += literal.replace(r"\*\*", ".*").replace(r"\*", "[^/]*") + "/"
+    return re.compile(regex)
+
+
+def _nearest(pattern: Pattern, paths: list[str]) -> list[str]:
+    text = (pattern if isinstance(pattern, str) else pattern.pattern).strip("/")
+    length = text.count("/") + 1
+
+    def likeness(path: str) -> float:
+        parts = path.split("/")
+        runs = ("/".join(parts[i : i + length]) for i in range(len(parts)))
+        return max(difflib.SequenceMatcher(None, text, run).ratio() for run in runs)
+
+    return sorted(paths, key=likeness, reverse=True)[:5]
+
+
+def _match(pattern: Pattern, tree: FlatTree, name: str) -> list[bool]:
+    """Which leaves `pattern` matches. Matching none is taken for a typing error."""
+    if isinstance(pattern, str):
+        regex = _compile(pattern)
+        matches = [bool(regex.search(f"/{path}/")) for path in tree.paths]
+    else:
+        matches = [bool(pattern.search(path)) for path in tree.paths]
+    if any(matches) or tree.may_hide_leaves:
+        return matches
+    nearest = ", ".join(map(repr, _nearest(pattern, tree.paths)))
+    names_a_layer = isinstance(pattern, str) and re.search(r"\[\d+\]$", pattern)
+    hint = " A pattern takes all layers of a stack, or none." if names_a_layer else ""
+    raise ValueError(
+        f"The pattern {pattern!r} in `{name}` matches no leaf. "
+        f"The nearest paths are {nearest}.{hint}"
+    )
+
+
+def check_patterns(name: str, table: Mapping[Any, Any]) -> None:
+    for key in table:
+        if not is_pattern(key):
+            raise ValueError(f"The keys of `{name}` must be patterns; got {key!r}.")
+
+
+def first_matches(table: Mapping[Pattern, Any], tree: FlatTree, name: str) -> list[Any]:
+    """For each leaf the entry of the first pattern that matches it, or `None`."""
+    found: list[Any] = [None] * len(tree.values)
+    for pattern, entry in reversed(list(table.items())):
+        for position, matches in enumerate(_match(pattern, tree, name)):
+            if matches:
+                found[position] = entry
+    return found
 
 
 def _reads_variables(candidate: Any) -> bool:
@@ -69,7 +133,7 @@ def _matches_any(filters: Sequence[Any], tree: FlatTree, name: str) -> list[bool
                 for keys, value, leaf in zip(tree.keys, tree.values, shown, strict=True)
             ]
         else:
-            row = match(each, tree, name)
+            row = _match(each, tree, name)
         matches |= np.array(row, bool)
     return matches.tolist()
 
@@ -87,7 +151,7 @@ def _as_filters(name: str, value: Any) -> tuple[Filter, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Selector:
+class _FilterMask:
     include: tuple[Filter, ...]
     exclude: tuple[Filter, ...]
 
@@ -129,7 +193,7 @@ def select(
         >>> oc.select("kernel", exclude="head")(params)
         {'body': {'kernel': True}, 'head': {'bias': False, 'kernel': False}}
     """
-    return _Selector(
+    return _FilterMask(
         _as_filters("include", "**" if include is None else include),
         _as_filters("exclude", () if exclude is None else exclude),
     )
@@ -154,7 +218,7 @@ def _is_function(mask: Mask) -> bool:
 
 
 def check_mask(mask: Any) -> Mask:
-    """Returns `mask` in the form that `selected` takes, or raises."""
+    """Returns `mask` in the form that `apply_mask` takes, or raises."""
     if any(map(_reads_variables, mask if isinstance(mask, (list, tuple)) else [mask])):
         return select(mask)
     if _is_function(mask):
@@ -180,7 +244,7 @@ def _check_bools(mask: PyTree) -> None:
             )
 
 
-def selected(mask: Any, tree: FlatTree) -> list[bool]:
+def apply_mask(mask: Any, tree: FlatTree) -> list[bool]:
     """Whether `mask` selects each leaf of `tree`."""
     if mask is None or not tree.values:
         return [True] * len(tree.values)

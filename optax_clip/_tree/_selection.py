@@ -1,41 +1,55 @@
 """Picks and checks the leaves that a transformation or a function acts on."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_clip._arguments import Nonfinite, check_choice
+from optax_clip._tree import _shards
 from optax_clip._tree._flat import (
     FlatTree,
     PyTree,
-    Shape,
     align,
+    densify,
+    distinct_values,
     flatten,
     is_absent,
     is_inexact,
+    is_sparse,
     quote,
+    with_data,
 )
-from optax_clip._tree._leaves import Leaf, as_floating, sum_dtype, upcast
-from optax_clip._tree._masks import Mask, check_mask, selected
-from optax_clip._tree._nonfinite import require_finite
-from optax_clip._tree._shards import LeafSpecs, Specs, check_specs, union, whole_shape
-from optax_clip._tree._sparse import densify, distinct_values, is_sparse, with_data
-from optax_clip._tree._stacks import LeafStacks, Stacks, check_stacks
+from optax_clip._tree._leaves import (
+    Leaf,
+    Stacks,
+    as_axes,
+    as_floating,
+    check_stacks,
+    find_stacks,
+    sum_dtype,
+    upcast,
+)
+from optax_clip._tree._masks import Mask, apply_mask, check_mask
+from optax_clip._tree._shards import LeafSpecs, Specs, check_specs, union
 
 
-def flatten_dense(tree: PyTree) -> FlatTree:
-    """Sparse leaves become dense, and stay upcast until the tree is rebuilt."""
+def flatten_dense(tree: PyTree, *, upcast_sparse: bool = True) -> FlatTree:
+    """Sparse leaves become dense, and may stay upcast until the tree is rebuilt."""
     flat = flatten(tree)
     values, dtypes = list(flat.values), {}
     for position, value in enumerate(flat.values):
         if is_sparse(value) and is_inexact(value):
+            wide = densify(with_data(value, upcast(value.data, sum_dtype([value]))))
+            values[position] = wide if upcast_sparse else wide.astype(value.dtype)
             dtypes[position] = value.dtype
-            value = with_data(value, upcast(value.data, sum_dtype([value])))
-        values[position] = densify(value)
+        else:
+            values[position] = densify(value)
     return dataclasses.replace(flat, values=values, dtypes=dtypes)
 
 
@@ -84,22 +98,14 @@ class Selector(NamedTuple):
         check_stacks(self.stacks)
         return self._replace(mask=check_mask(self.mask))
 
-    def stack_shapes(self, tree: FlatTree) -> dict[int, Shape]:
-        """The lengths of the stack of each selected floating leaf, by position.
-
-        A leaf needs only a shape and a dtype, as at `init`.
-        """
-        stacks, shapes = LeafStacks(self.stacks, tree), {}
-        specs = LeafSpecs(self.specs if self.stacks else None, tree)
-        for position, is_selected in enumerate(selected(self.mask, tree)):
-            if is_selected and is_inexact(value := tree.values[position]):
-                shape = tuple(np.shape(value))
-                whole = whole_shape(shape, specs.split(position, len(shape)))
-                shapes[position] = tuple(whole[a] for a in stacks.axes(position, shape))
-        return shapes
+    def outline(self, params: FlatTree) -> list[Leaf]:
+        """The selected floating leaves, which need only a shape and a dtype."""
+        # Outside `update`, `specs` can matter only to the length of a stack.
+        specs = LeafSpecs(self.specs if self.stacks else None, params)
+        return self._lay_out(params, specs, is_inexact)
 
     def warn_if_empty(self, params: FlatTree) -> None:
-        if not (params.may_hide_leaves or any(selected(self.mask, params))):
+        if not (params.may_hide_leaves or any(apply_mask(self.mask, params))):
             warnings.warn(
                 "`mask` selects no leaf of this tree, so nothing will be measured or "
                 "clipped. `describe(params, mask=mask)` shows what it selects.",
@@ -115,23 +121,34 @@ class Selector(NamedTuple):
         is_measured: bool = True,
     ) -> Selection:
         """Selects from a gradient. Unless it `is_measured`, sharding cannot matter."""
-        specs, stacks = LeafSpecs(self.specs, tree), LeafStacks(self.stacks, tree)
-        leaves = []
-        for position, is_selected in enumerate(selected(self.mask, tree)):
-            value, path = tree.values[position], tree.paths[position]
-            is_float0 = getattr(value, "dtype", None) == jax.dtypes.float0
-            if is_selected and not (is_absent(value) or is_float0):
-                array, shape = as_floating(value, path), tuple(np.shape(value))
-                if is_measured or self.specs is not None:
-                    specs.check(position, len(shape), array)
-                split, spec = specs.split(position, len(shape)), specs.entries(position)
-                stack = stacks.axes(position, shape)
-                leaves.append(Leaf(array, split, path, position, stack, spec))
+        specs, leaves = LeafSpecs(self.specs, tree), []
+        for leaf in self._lay_out(tree, specs, _is_gradient):
+            array = as_floating(leaf.value, leaf.path)
+            if is_measured or self.specs is not None:
+                specs.check(leaf.position, len(leaf.split), array)
+            leaves.append(leaf.with_value(array))
         weights = _weights(params, tree, leaves, specs) if with_weights else []
         selection = Selection(tree, leaves, weights)
         if self.nonfinite == "raise":
             leaves = require_finite(leaves, selection.to_measure(), weights)
         return selection._replace(leaves=leaves)
+
+    def _lay_out(
+        self, tree: FlatTree, specs: LeafSpecs, accepts: Callable[[Any], bool]
+    ) -> list[Leaf]:
+        stacks, leaves = find_stacks(self.stacks, tree), []
+        for position, is_selected in enumerate(apply_mask(self.mask, tree)):
+            value, path = tree.values[position], tree.paths[position]
+            if is_selected and accepts(value):
+                shape, given = tuple(np.shape(value)), stacks[position]
+                stack = () if given is None else as_axes("stacks", given, shape, path)
+                split, spec = specs.split(position, len(shape)), specs.entries(position)
+                leaves.append(Leaf(value, split, path, position, stack, spec))
+        return leaves
+
+
+def _is_gradient(value: Any) -> bool:
+    return not (is_absent(value) or getattr(value, "dtype", None) == jax.dtypes.float0)
 
 
 def _weights(
@@ -156,3 +173,40 @@ def _weights(
         specs.check(leaf.position, weight.ndim, weight)
         weights.append(leaf.with_value(weight))
     return weights
+
+
+def _raise_first(names: Sequence[str], flags: Any) -> None:
+    for name, flag in zip(names, np.asarray(flags), strict=True):
+        if flag:
+            raise RuntimeError(f"{name} is non-finite: it holds NaN or inf.")
+
+
+def require_finite(
+    leaves: Sequence[Leaf], grads: Sequence[Leaf], weights: Sequence[Leaf] = ()
+) -> list[Leaf]:
+    """Returns `leaves` if `grads` and `weights` are finite, and raises otherwise."""
+    if not leaves:
+        return []
+    names = [f"The gradient at {quote(leaf.path)}" for leaf in grads]
+    names += [f"The weight at {quote(leaf.path)}" for leaf in weights]
+    check = functools.partial(_raise_first, names)
+    flags = jnp.stack([~jnp.isfinite(x.value).all() for x in (*grads, *weights)])
+    if not isinstance(flags, jax.core.Tracer):
+        check(flags)
+        return list(leaves)
+
+    # A device that did not raise would wait for the others in the next collective,
+    # until the process aborts. So every device learns the flags, and every one checks.
+    if axes := _shards.manual_axes():
+        flags = jax.lax.psum(flags.astype(jnp.int32), axes) > 0
+
+    # Raising is a side effect, which `pure_callback` forbids. `io_callback` would not
+    # pass through `remat`, or a `cond` or `while_loop` under `vmap`.
+    def fail(flags: jax.Array) -> bool:
+        jax.debug.callback(check, flags, partitioned=True)
+        return False
+
+    passed = jax.lax.cond(flags.any(), fail, lambda _: True, flags)
+    # Using the result puts the check before all that reads the leaves. If a runtime
+    # loses the exception, the fault stays in sight.
+    return [leaf.with_value(jnp.where(passed, leaf.value, jnp.nan)) for leaf in leaves]

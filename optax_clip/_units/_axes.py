@@ -1,25 +1,40 @@
-"""Decides which axes of each leaf are reduced within one unit."""
+"""Decides which axes of each leaf are reduced within one unit, and shows them."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_clip._arguments import check_static, is_integer
-from optax_clip._tree._flat import Axes, FlatTree, Shape, quote
-from optax_clip._tree._leaves import Leaf
-from optax_clip._tree._patterns import Pattern, check_patterns, first_matches
+from optax_clip._arguments import check_static, explain_options, is_integer
+from optax_clip._tree._flat import (
+    Axes,
+    FlatTree,
+    PyTree,
+    Shape,
+    flatten,
+    is_absent,
+    quote,
+)
+from optax_clip._tree._leaves import (
+    Leaf,
+    Stacks,
+    as_axes,
+    is_axes,
+    layer_names,
+    without,
+)
+from optax_clip._tree._masks import Mask, Pattern, check_patterns, first_matches
 from optax_clip._tree._selection import Selector
-from optax_clip._tree._stacks import LeafStacks, as_axes, is_axes, without
 from optax_clip._units._dimensions import around, by_rank, is_matrix
-from optax_clip._units._locate import UnitAxes
-from optax_clip._units._models import carried_parameters
+from optax_clip._units._models import UnitAxes, carried_parameters
 
 LeafAxis = int | Sequence[int] | str | None
 Axis = LeafAxis | Mapping[Pattern, LeafAxis] | UnitAxes
 
 _NAMED = {"output_last": slice(-1), "output_first": slice(1, None), "leaf": slice(None)}
+_HEADER = ("path", "shape", "dtype", "selected", "axes reduced", "units")
 
 
 def _check_leaf_axis(axis: Any) -> None:
@@ -79,9 +94,10 @@ class Units:
                 if parameter.axes is not None:  # `unit_axes` has warned of its doubts.
                     self._parameters[position] = parameter._replace(is_doubtful=False)
 
-    def choose(self, position: int, shape: Shape, stack: Axes) -> _Choice:
-        """The axes within a unit. Those of a `stack` are never among them."""
-        path, given = self._paths[position], self._given[position]
+    def choose(self, leaf: Leaf) -> _Choice:
+        """The axes within a unit. Those of a stack are never among them."""
+        position, path, shape, stack = leaf.position, leaf.path, leaf.shape, leaf.stack
+        given = self._given[position]
         known, layer = self._parameters.get(position), without(shape, stack)
         if given is not None:
             return _Choice(around(stack, _as_given(given, layer, path), len(shape)))
@@ -107,20 +123,15 @@ class Units:
         return _Choice(around(stack, by_rank(layer), len(shape)), is_guess)
 
     def axes(self, leaves: Sequence[Leaf]) -> list[Axes]:
-        return [self.choose(x.position, x.shape, x.stack).axes for x in leaves]
+        return [self.choose(leaf).axes for leaf in leaves]
 
 
 def check_units(
-    axis: Axis, params: FlatTree, select: Selector, *, whole_by_default: bool
+    axis: Axis, params: FlatTree, leaves: Sequence[Leaf], *, whole_by_default: bool
 ) -> None:
     """Raises if `axis` does not fit `params`, and warns where it is a guess."""
     units = Units(axis, params, whole_by_default=whole_by_default)
-    stacks, guessed = LeafStacks(select.stacks, params), []
-    for position in select.stack_shapes(params):
-        shape = tuple(np.shape(params.values[position]))
-        if units.choose(position, shape, stacks.axes(position, shape)).is_guess:
-            guessed.append(quote(params.paths[position]))
-    if guessed:
+    if guessed := [quote(x.path) for x in leaves if units.choose(x).is_guess]:
         remedy = "" if isinstance(axis, UnitAxes) else "`axis=unit_axes(model)` or "
         warnings.warn(
             f"The units of these leaves are a guess: {', '.join(guessed)}. At rank 2 "
@@ -129,3 +140,52 @@ def check_units(
             f"{remedy}`axis={{pattern: axes}}`, or `stacks` for a scanned model.",
             stacklevel=3,  # The caller of `init`.
         )
+
+
+class _Table(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@explain_options
+def describe(
+    params: PyTree, *, mask: Mask = None, axis: Axis = None, stacks: Stacks = None
+) -> str:
+    """Tabulates which leaves `adaptive_grad_clip` would clip, and in which units.
+
+    Args:
+        params: A tree of arrays, or of their shapes and dtypes.
+        axis: As for `adaptive_grad_clip`.
+
+    Returns:
+        A table. A `?` marks axes that are a guess from the rank.
+
+    Examples:
+        >>> params = {"body": jnp.ones((3, 4, 5)), "head": jnp.ones((5, 2))}
+        >>> oc.describe(params, mask="body", axis="output_last")
+        path  shape      dtype    selected  axes reduced  units
+        body  (3, 4, 5)  float32  yes       (0, 1)        5
+        head  (5, 2)     float32  no        -             -
+    """
+    check_axis(axis)
+    tree = flatten(params)
+    units = Units(axis, tree, whole_by_default=False)
+    chosen = {x.position: x for x in Selector(mask, stacks=stacks).outline(tree)}
+    rows = [_HEADER]
+    for position, value in enumerate(tree.values):
+        if is_absent(value):
+            continue
+        shape, cells = tuple(np.shape(value)), ("no", "-", "-")
+        dtype = getattr(value, "dtype", type(value).__name__)
+        if leaf := chosen.get(position):
+            axes, is_guess = units.choose(leaf)
+            axes = tuple(map(leaf.layer_axes.index, axes))
+            shape = without(shape, leaf.stack)
+            count = math.prod(without(shape, axes))
+            cells = ("yes", f"{axes}{' ?' * is_guess}", str(count))
+        path = tree.paths[position] or "root"
+        names = layer_names(path, leaf.stack_shape if leaf else ())
+        rows += [(name, str(shape), str(dtype), *cells) for name in names]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return _Table("\n".join(lines))

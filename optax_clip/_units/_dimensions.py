@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from optax_clip._tree._flat import Axes, Shape
-from optax_clip._tree._stacks import without
+from optax_clip._tree._leaves import without
 
 
 class Dimension(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from optax_clip._tree._flat import Axes, Shape, flatten, join
-from optax_clip._tree._stacks import without
+from optax_clip._tree._leaves import without
 from optax_clip._units._dimensions import (
     Dimensions,
     Parameter,

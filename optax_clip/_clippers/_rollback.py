@@ -1,6 +1,6 @@
 """Runs an optimizer's update, and keeps its old state if the step is skipped."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from optax_clip._compat import bind
 from optax_clip._jaxprs import interpret
 from optax_clip._tree._flat import PyTree
 
-_Update = Callable[[], tuple[PyTree, PyTree]]
+_Update = Callable[[], tuple[PyTree, PyTree, Any]]
 _TRACED = object()
 
 
@@ -24,7 +24,7 @@ def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
-def keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:
+def _keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:
     def choose(old: Any, new: Any) -> Any:
         if _is_numeric(new):
             return jnp.where(skip, old, new)
@@ -36,8 +36,11 @@ def keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:
 
 def update_unless(
     skip: jax.Array, update: _Update, old: PyTree
-) -> tuple[PyTree, PyTree]:
-    """`update()`, whose new state gives way to `old` if `skip`.
+) -> tuple[PyTree, PyTree, jax.Array]:
+    """Runs `update`, which gives updates, a new state, and a veto of its own step.
+
+    Returns those updates, the state to go on with, and whether that is `old`, as it is
+    after `skip` or a veto.
 
     The optimizer always runs, so no device misses a collective inside it. Each large
     array of its state is chosen as soon as it is made, and the rest of the update reads
@@ -45,38 +48,56 @@ def update_unless(
     would copy it rather than write it in place.
     """
     if not _is_traced(skip):
-        updates, new = update()
-        return updates, keep_if(skip, old, new)
+        updates, new, veto = update()
+        return updates, _keep_if(skip | veto, old, new), skip | veto
 
-    given: list[Any] = []
-    jaxpr = jax.make_jaxpr(lambda: _note_untraced(update(), given))()
-    (result,) = given
-    variables = _fill(result, jaxpr.jaxpr.outvars)[1]
+    outlines: list[Any] = []
+    jaxpr = jax.make_jaxpr(lambda: _set_aside_untraced(update(), outlines))()
+    (outline,) = outlines
+    _, variables, veto = _fill(outline, jaxpr.jaxpr.outvars)
+    before_veto, after_veto = _split_at(veto, jaxpr.eqns)
 
     # One array may stand twice in the new state. It is chosen early for one place.
     replaces: dict[core.Var, Any] = {}
+    made = {variable for eqn in after_veto for variable in eqn.outvars}
 
     def plan(was: Any, variable: Any) -> None:
         if isinstance(variable, core.Var) and variable in made and _fits(was, variable):
             replaces[variable] = was
 
-    made = {variable for eqn in jaxpr.eqns for variable in eqn.outvars}
-    jax.tree.map(plan, old, variables)
+    def choose_early(variable: core.Var, value: Any) -> Any:
+        nonlocal skip
+        if variable is veto:
+            skip |= value
+        if variable in replaces:
+            return jnp.where(skip, replaces[variable], value)
+        return value
 
     def apply(eqn: core.JaxprEqn, values: list[Any]) -> list[Any]:
-        return [
-            jnp.where(skip, replaces[variable], value)
-            if variable in replaces
-            else value
-            for variable, value in zip(eqn.outvars, bind(eqn, *values), strict=True)
-        ]
+        return list(map(choose_early, eqn.outvars, bind(eqn, *values)))
 
-    def finish(was: Any, variable: Any, value: Any) -> Any:
+    def choose_late(was: Any, variable: Any, value: Any) -> Any:
         is_chosen = isinstance(variable, core.Var) and replaces.get(variable) is was
-        return value if is_chosen else keep_if(skip, was, value)
+        return value if is_chosen else _keep_if(skip, was, value)
 
-    updates, new = _fill(result, interpret(jaxpr, [], apply))
-    return updates, jax.tree.map(finish, old, variables, new)
+    jax.tree.map(plan, old, variables)
+    results = interpret(jaxpr, [], apply, eqns=before_veto + after_veto)
+    updates, new, _ = _fill(outline, results)
+    return updates, jax.tree.map(choose_late, old, variables, new), skip
+
+
+def _split_at(
+    variable: Any, eqns: Sequence[core.JaxprEqn]
+) -> tuple[list[core.JaxprEqn], list[core.JaxprEqn]]:
+    """The equations that `variable` depends on, and the others."""
+    needed, before, after = {id(variable)}, [], []
+    for eqn in reversed(eqns):
+        if needed.isdisjoint(map(id, eqn.outvars)):
+            after.append(eqn)
+        else:
+            before.append(eqn)
+            needed.update(map(id, eqn.invars))
+    return before[::-1], after[::-1]
 
 
 def _fits(was: Any, variable: core.Var) -> bool:
@@ -87,9 +108,9 @@ def _fits(was: Any, variable: core.Var) -> bool:
     return old == new or (old.weak_type and old.update(weak_type=False) == new)
 
 
-def _note_untraced(tree: PyTree, notes: list[PyTree]) -> list[jax.Array]:
+def _set_aside_untraced(tree: PyTree, outlines: list[PyTree]) -> list[jax.Array]:
     """The tracers in `tree`. The rest, such as a string, goes round the jaxpr."""
-    notes.append(jax.tree.map(lambda x: _TRACED if _is_traced(x) else x, tree))
+    outlines.append(jax.tree.map(lambda x: _TRACED if _is_traced(x) else x, tree))
     return list(filter(_is_traced, jax.tree.leaves(tree)))
 
 

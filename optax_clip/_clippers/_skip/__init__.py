@@ -1,1 +1,0 @@
-"""Skips the whole optimizer step when the gradient or the loss is an outlier."""
