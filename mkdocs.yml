@@ -9,6 +9,7 @@ nav:
   - Choosing a clipper: choosing.md
   - Skipping bad steps: guard.md
   - Monitoring: monitoring.md
+  - In your trainer: trainers.md
   - Masks and units: masks.md
   - Scanned models: stacks.md
   - Devices: devices.md

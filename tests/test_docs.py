@@ -23,6 +23,9 @@ PAGES = {
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     namespace = {"__name__": page.stem}
     for number, block in enumerate(PAGES[page], 1):
         for package in re.findall(r"^(?:import|from) (flax|mlflow)\b", block, re.M):
