@@ -1,6 +1,5 @@
 """The distribution of a norm over a whole run, in bins of equal ratio."""
 
-import math
 from typing import Any
 
 import jax
@@ -32,8 +31,6 @@ def middles(counts: np.ndarray) -> np.ndarray:
     )
 
 
-def edge_above(norm: float) -> float:
-    """The upper end of the bin that holds `norm`."""
-    if not norm:
-        return 0.0
-    return 2 ** (math.ceil(math.log2(norm) * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING)
+def upper_edge(counts: np.ndarray, index: int) -> float:
+    """A norm that none in that bin exceeds."""
+    return float(middles(counts)[index]) * 2 ** (0.5 / _BINS_PER_DOUBLING)

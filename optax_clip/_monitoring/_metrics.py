@@ -1,34 +1,149 @@
 """Finds the metrics in an optimizer's state."""
 
+import collections
 import itertools
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from optax_clip._arguments import check_length, unlimited
 from optax_clip._tree._flat import Keys, flatten
 from optax_clip._tree._leaves import layer_names
 
 
-def find_records(state: Any) -> dict[Keys, dict[Keys, Any]]:
-    """The entries of each record in `state`, by the keys that lead to its name."""
+class Found(NamedTuple):
+    """One transformation's metrics, as they were found in an optimizer's state."""
+
+    root: Keys
+    """The keys that lead to that transformation's state."""
+    name: str
+    scalars: dict[str, Any]
+    tables: dict[str, dict[str, Any]]
+    """The metrics that have an entry for each leaf, by the leaf's path."""
+
+    @property
+    def device_shape(self) -> tuple[int, ...]:
+        """The axes that `pmap` or `vmap` put before those of every metric."""
+        return jnp.shape(self.scalars["norm"])
+
+    def layers(self, table: str, depth: int | None = None) -> list[str]:
+        """A name for each leaf, or index of a stack, from `depth` keys of its path."""
+        return [
+            name
+            for path, entry in sorted(self.tables.get(table, {}).items())
+            for name in layer_names(
+                "/".join(path.split("/")[:depth]),
+                jnp.shape(entry)[len(self.device_shape) :],
+            )
+        ]
+
+    def entries(self, table: str) -> list[jax.Array]:
+        """The arrays of a table, whose last axes hold the `layers` in order."""
+        entries = sorted(self.tables[table].items())
+        return [jnp.reshape(x, (*self.device_shape, -1)) for _, x in entries]
+
+
+def find_records(state: Any) -> dict[str, Found]:
+    """The metrics in `state`, by name. A repeated name gets a number."""
     # Going by key rather than by type also serves `nnx.state` and restored dicts.
-    records: dict[Keys, dict[Keys, Any]] = {}
+    records: dict[Keys, Found] = {}
     flat = flatten(state)
     for keys, value in zip(flat.keys, flat.values, strict=True):
         if "clip_metrics" in keys[:-2] and value is not None and jnp.size(value):
-            end = keys.index("clip_metrics") + 2
-            length = 2 if keys[end] in ("leaf_norm", "ratio") else 1
-            records.setdefault(keys[:end], {})[keys[end : end + length]] = value
-    return records
+            start = keys.index("clip_metrics")
+            name, metric, *path = map(str, keys[start + 1 :])
+            empty = Found(keys[:start], name, {}, {})
+            record = records.setdefault(keys[: start + 2], empty)
+            if metric in ("leaf_norm", "ratio", "weight_norm"):
+                record.tables.setdefault(metric, {})[path[0]] = value
+            else:
+                record.scalars[metric] = value
+
+    named: dict[str, Found] = {}
+    given = {record.name for record in records.values()}
+    for record in records.values():
+        numbered = (f"{record.name}_{number}" for number in itertools.count(1))
+        free = (name for name in numbered if name not in given and name not in named)
+        named[next(free) if record.name in named else record.name] = record
+    return named
 
 
-def metrics(state: Any) -> dict[str, jax.Array]:
+def _by_layer(record: Found) -> Iterator[tuple[str, jax.Array]]:
+    for table, entries in record.tables.items():
+        for path, entry in entries.items():
+            lengths = jnp.shape(entry)[len(record.device_shape) :]
+            if lengths:
+                rows = jnp.unstack(entry.reshape(*record.device_shape, -1), axis=-1)
+                yield from zip(
+                    layer_names(f"{table}/{path}", lengths), rows, strict=True
+                )
+            else:
+                yield f"{table}/{path}", entry
+
+
+def _norm(norms: jax.Array, ord: float = 2) -> jax.Array:
+    """The norm of the norms along the last axis, without overflow."""
+    tiny = jnp.finfo(norms.dtype).tiny
+    unit = jnp.clip(norms.max(axis=-1), tiny, 1 / tiny)
+    return unit * jnp.linalg.vector_norm(norms / unit[..., None], axis=-1, ord=ord)
+
+
+def _block_norms(record: Found, table: str, members: np.ndarray) -> jax.Array:
+    """`members` has a row of layers for each block, filled up with -1."""
+    layers = jnp.concatenate(record.entries(table), axis=-1)
+    blocks = jnp.where(members < 0, 0, layers[..., members])
+    if "clipped_steps" not in record.scalars:
+        return _norm(blocks)
+    # A clipper does not store its `ord`, but only that one makes its leaves add up.
+    total, ords = record.scalars["norm"], (2, 1, math.inf)
+    fits = [
+        jnp.isclose(_norm(layers, ord), total, rtol=1e-4, atol=0, equal_nan=True)
+        for ord in ords
+    ]
+    choices = [_norm(blocks, ord) for ord in ords]
+    return jnp.select([fit[..., None] for fit in fits], choices, jnp.nan)
+
+
+def _by_block(record: Found, depth: int) -> Iterator[tuple[str, jax.Array]]:
+    blocks = collections.defaultdict(list)
+    for index, name in enumerate(record.layers("leaf_norm", depth)):
+        blocks[name].append(index)
+    members = np.array([*itertools.zip_longest(*blocks.values(), fillvalue=-1)]).T
+    tables = {
+        table: _block_norms(record, table, members)
+        for table in record.tables
+        if table != "ratio"
+    }
+    if "weight_norm" in tables:
+        norms, weights = tables["leaf_norm"], tables["weight_norm"]
+        ratios = norms / jnp.where(weights == 0, 1, weights)
+        unbounded = (weights == 0) & (norms > 0)
+        tables["ratio"] = jnp.where(unbounded, unlimited(norms.dtype), ratios)
+    elif "ratio" in record.tables:
+        # Without the weights' norms, only a block of one layer has a known ratio.
+        layers = jnp.concatenate(record.entries("ratio"), axis=-1)
+        for name, (first, *others) in blocks.items():
+            if not others:
+                yield f"ratio/{name}", layers[..., first]
+    for table, values in tables.items():
+        names = (f"{table}/{name}" for name in blocks)
+        yield from zip(names, jnp.unstack(values, axis=-1), strict=True)
+
+
+def metrics(state: Any, depth: int | None = None) -> dict[str, jax.Array]:
     """Collects the metrics of every clipper, guard and watcher in an optimizer's state.
 
     Args:
         state: Any nesting of optimizer state, or an `nnx.Optimizer`. The metrics of a
             state from `pmap` keep its device axis.
+        depth: With a number, `leaf_norm`, `weight_norm` and `ratio` are those of the
+            blocks that share the first `depth` keys of a path. A stack keeps its index:
+            at depth 1, `blocks/fc/kernel[3]` counts towards `blocks[3]`. The `ratio` of
+            several leaves needs `watch(weights="norms")`, and is otherwise left out.
 
     Returns:
         `{"name/metric": scalar}`. A repeated name gets `_1`, `_2` and so on.
@@ -49,6 +164,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         clip_by_global_norm/nonfinite_steps 0
         clip_by_global_norm/norm 5.0
     """
+    check_length("depth", depth, default=1)
     records = find_records(state)
     if not records:
         raise ValueError(
@@ -58,24 +174,9 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         )
 
     found: dict[str, jax.Array] = {}
-    names = {str(keys[-1]) for keys in records}
-    used: set[str] = set()
-    for keys, entries in records.items():
-        name = str(keys[-1])
-        if name in used:
-            numbered = (f"{keys[-1]}_{number}" for number in itertools.count(1))
-            name = next(each for each in numbered if each not in names | used)
-        used.add(name)
-        device_axes = min(map(jnp.ndim, entries.values()))
-        for metric, value in entries.items():
-            key, lengths = (
-                "/".join(map(str, (name, *metric))),
-                jnp.shape(value)[device_axes:],
-            )
-            if lengths:
-                layers = value.reshape(*value.shape[:device_axes], -1)
-                rows = jnp.unstack(layers, axis=-1)
-                found |= zip(layer_names(key, lengths), rows, strict=True)
-            elif not str(metric[0]).startswith("_"):
-                found[key] = value
+    for name, record in records.items():
+        own = {key: x for key, x in record.scalars.items() if not key.startswith("_")}
+        if record.tables:
+            own.update(_by_layer(record) if depth is None else _by_block(record, depth))
+        found |= {f"{name}/{key}": value for key, value in own.items()}
     return found

@@ -1,47 +1,51 @@
-"""Reads a watcher's state on the host, and says what it saw."""
+"""Reads the states of a watcher and of its chain on the host."""
 
 import dataclasses
+import functools
 import importlib.util
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from optax_clip._monitoring import _histogram, _text
-from optax_clip._monitoring._findings import Incident, Layer
+from optax_clip._monitoring._findings import Incident, Layer, prominence
 from optax_clip._monitoring._incidents import restored
-from optax_clip._monitoring._metrics import find_records
+from optax_clip._monitoring._metrics import Found, find_records
 from optax_clip._tree._flat import Keys, flatten
-from optax_clip._tree._leaves import layer_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Arrays = dict[Keys, Any]
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """What a watcher saw. Printed, it is a short table.
+    """What a watcher saw. Printed, it also says what its chain skipped and clipped.
 
     Attributes:
         name: The watcher's name.
         steps: How many updates it saw.
         nonfinite_steps: How many of those held NaN or inf.
-        incidents: The worst incidents, in order of step. Each has `step` (the number
-            of earlier updates), `length`, `norm`, `usual` and `layers`, with the
-            norms of its first step. Each layer has `path`, `norm` and `usual`; the
-            ones that are not finite come first, then the rest by `norm / usual`.
+        incidents: The worst incidents, in order of step.
     """
 
     name: str
     steps: int
     nonfinite_steps: int
     incidents: list[Incident]
+    _peaks: list[_text.Peak]
     _incident_count: int
     _paths: list[str]
     _recent: np.ndarray
+    _losses: np.ndarray | None
     _counts: np.ndarray
+    _chain: list[str]
+    _no_limits: str | None
+    """Why the watcher's norms say nothing about limits, if they do not."""
 
     def quantile(self, q: float) -> float:
         """The global norm below which a share `q` of all finite ones lay, within 5%.
@@ -60,7 +64,7 @@ class Report:
         return float(low + (high - low) * (rank % 1))
 
     def plot(self) -> "Figure":
-        """The recent global norms, above a heat map of layers against steps.
+        """The recent losses and global norms, above a heat map of layers against steps.
 
         It needs Matplotlib, which is the `plot` extra.
         """
@@ -71,7 +75,9 @@ class Report:
         from optax_clip._monitoring._plot import plot
 
         steps = np.arange(self.steps - len(self._recent), self.steps)
-        return plot(self.name, steps, self._recent, self._paths, self.incidents)
+        return plot(
+            self.name, steps, self._recent, self._losses, self._paths, self.incidents
+        )
 
     def __repr__(self) -> str:
         return "\n\n".join(map("\n".join, filter(None, self._paragraphs())))
@@ -82,46 +88,171 @@ class Report:
         if kept < count:
             found += f" (the worst {kept} below)" if kept else " (none kept)"
         steps = _text.counted(self.steps, "step")
-        yield [f"{self.name}: {steps}, {self.nonfinite_steps:,} not finite, {found}"]
-        yield _text.incident_table(self.incidents)
+        summary = f"{self.name}: {steps}, {self.nonfinite_steps:,} not finite, {found}"
+        yield [summary, *self._chain]
+        yield _text.incident_table(self.incidents, self._peaks)
         if self._counts.any():
-            yield _text.distribution(self.quantile, self._counts)
+            limits = _text.limits(self._counts)
+            if self._no_limits:
+                limits = _text.wrapped(f"No limits are offered: {self._no_limits}")
+            yield [_text.distribution(self.quantile), *limits]
 
 
-def _find(
-    state: Any, name: str | None
-) -> tuple[Keys, dict[Keys, Any], dict[Keys, Any]]:
-    """The keys up to a watcher's name, its metrics, and the rest of its state."""
+def _arrays(state: Any) -> Arrays:
     flat = flatten(state)
     # A checkpoint of NNX keeps each array under a last key "value".
-    arrays = {
+    return {
         keys[: -1 if keys[-1:] == ("value",) else None]: value
         for keys, value in zip(flat.keys, flat.values, strict=True)
     }
-    watchers = {
-        keys: entries
-        for keys, entries in find_records(state).items()
-        if (*keys[:-2], "history", "watch", "recent") in arrays
-    }
-    names = [keys[-1] for keys in watchers]
+
+
+def _is_within(keys: Keys, root: Keys) -> bool:
+    return keys[: len(root)] == root
+
+
+def _first(value: Any) -> Any:
+    """A scalar as a Python number. Under `pmap`, that of the first device."""
+    return np.asarray(value).item(0)
+
+
+def _find_watcher(records: dict[str, Found], arrays: Arrays, name: str | None) -> Found:
+    watchers = [
+        record
+        for record in records.values()
+        if (*record.root, "history", "watch", "recent") in arrays
+    ]
     if not watchers:
         raise ValueError(
             "`state` holds no watcher. Put `optax_clip.watch()` first in the "
             "optimizer's chain; in mid-run, `migrate` the state to it."
         )
-    matches = [keys for keys in watchers if name in (None, keys[-1])]
+    matches = [watcher for watcher in watchers if name in (None, watcher.name)]
     if len(matches) != 1:
         raise ValueError(
-            f"`state` holds the watchers {names}. Pass one of them as `name`, having "
-            f"given each a `name` of its own in `watch`; got {name!r}."
+            f"`state` holds the watchers {[x.name for x in watchers]}. Pass one of "
+            "them as `name`, having given each a `name` of its own in `watch`; got "
+            f"{name!r}."
         )
-    root = matches[0][:-2]
-    own = {k[len(root) :]: x for k, x in arrays.items() if k[: len(root)] == root}
-    return matches[0], watchers[matches[0]], own
+    return matches[0]
+
+
+class _Chain:
+    """The guards and clippers of the optimizer in which a watcher stands."""
+
+    def __init__(
+        self, watcher: Found, records: dict[str, Found], arrays: Arrays
+    ) -> None:
+        # Outwards through chains and wrappers, but not into another optimizer.
+        root, wrappers = watcher.root[:-1], ("inner_state", "inner_opt_state")
+        while root and (str(root[-1]).isdecimal() or root[-1] in wrappers):
+            root = root[:-1]
+        self.watcher = watcher
+        self.arrays = {k: x for k, x in arrays.items() if _is_within(k, root)}
+        self.records = {k: x for k, x in records.items() if _is_within(x.root, root)}
+        self.multi_steps = [k[:-1] for k in self.arrays if k[-1:] == ("mini_step",)]
+
+    def _number(self, *keys: Any) -> Any:
+        return _first(self.arrays[keys])
+
+    def _accumulators(self, root: Keys) -> set[Keys]:
+        """The states of `MultiSteps` around the state at `root`."""
+        return {each for each in self.multi_steps if _is_within(root, each)}
+
+    def _guard(self, name: str, guard: Found) -> _text.Guard:
+        around = self._accumulators(guard.root)
+        watched = self._number(*self.watcher.root, "step")
+        if between := around - self._accumulators(self.watcher.root):
+            watched = self._number(*max(between, key=len), "gradient_step")
+        # What the guard wraps has counted the steps that it took.
+        skipped = _first(guard.scalars["skipped_steps"])
+        witnessed = {
+            skipped + _first(value)
+            for keys, value in self.arrays.items()
+            if _is_within(keys, guard.root)
+            and keys[-1] in ("step", "count")
+            and self._accumulators(keys) == around
+            and np.issubdtype(np.asarray(value).dtype, np.integer)
+        }
+        # `stats="details"` counts all steps, but may be younger than the guard.
+        if "_step" in guard.scalars and _first(guard.scalars["_step"]) != watched:
+            witnessed = (witnessed - {watched}) | {_first(guard.scalars["_step"])}
+        return _text.Guard(name, skipped, watched, frozenset(witnessed))
+
+    def _clipper(self, name: str, clipper: Found) -> _text.Clipper:
+        history, running = (*clipper.root, "history"), None
+        if (*history, "running", "mean") in self.arrays:
+            running = tuple(
+                self._number(*history, "running", k) for k in ("mean", "std")
+            )
+        return _text.Clipper(
+            name,
+            self._number(*clipper.root, "step"),
+            jax.tree.map(_first, clipper.scalars),
+            running,
+            is_auto_clip=(*history, "recent") in self.arrays,
+        )
+
+    def lines(self, nonfinite_steps: int) -> Iterator[str]:
+        for name, record in self.records.items():
+            if "skipped_steps" in record.scalars:
+                yield from _text.guard_lines(self._guard(name, record), nonfinite_steps)
+            elif "clipped_steps" in record.scalars:
+                yield from _text.clipper_lines(self._clipper(name, record))
+        guards = {k[:-3] for k in self.arrays if k[-3:] == ("history", "norms", "raw")}
+        if guards - {record.root for record in self.records.values()}:
+            yield "A guard with `stats=False` does not count the steps that it skips."
+
+    def no_limits(self, recent: np.ndarray) -> str | None:
+        """Why no clipper is known to see the norms of which `recent` are the last."""
+        own = self._accumulators(self.watcher.root)
+        clippers = {
+            k: x for k, x in self.records.items() if "clipped_steps" in x.scalars
+        }
+        beside = {
+            k: x for k, x in clippers.items() if self._accumulators(x.root) == own
+        }
+        # Optax's clippers, and ours without `stats`, leave no trace in a state.
+        if not beside and (clippers or len(own) < len(self.multi_steps)):
+            return (
+                "`MultiSteps` stands between the watcher and a clipper, so they "
+                "see different norms. Put a watcher right before the clipper."
+            )
+        if not beside or not np.isfinite(recent).any():
+            return None
+        last = np.array([[_first(x.scalars["norm"])] for x in beside.values()])
+        if np.isclose(last, recent, rtol=1e-5, atol=0, equal_nan=True).any():
+            return None
+        return (
+            f"the last norm that {next(iter(beside))} saw, {last[0, 0]:.3g}, is none "
+            "of the watcher's. Put a watcher with the same `mask` right before it."
+        )
+
+
+def _read_incidents(
+    history: Callable[..., np.ndarray], paths: list[str]
+) -> tuple[list[Incident], list[_text.Peak]]:
+    kept = functools.partial(history, "incidents", "kept")
+    steps, lengths, severities = kept("first_step"), kept("length"), kept("severity")
+    all_norms, usuals = restored(kept("norms")), kept("usual")
+    incidents, peaks = [], []
+    for row in filter(lengths.item, np.argsort(steps)):
+        (norm, *norms), (usual, *own) = all_norms[row].tolist(), usuals[row].tolist()
+        layers = sorted(
+            map(Layer, paths, norms, own), key=lambda x: -prominence(x, usual)
+        )
+        step, length = steps.item(row), lengths.item(row)
+        incidents.append(Incident(step, length, norm, usual, tuple(layers)))
+        with np.errstate(over="ignore"):
+            peaks.append(_text.Peak(np.exp(severities.item(row)), None))
+    return incidents, peaks
 
 
 def report(state: Any, name: str | None = None) -> Report:
-    """Says which steps were unusual, which layers carried them, and what is usual.
+    """Says which steps were unusual, which layers carried them, and what was done.
+
+    It covers each guard and clipper in the watcher's chain, and warns of one that drops
+    or clips too much.
 
     Args:
         state: Any optimizer state that holds a `watch`: live, from `pmap`, restored
@@ -141,16 +272,17 @@ def report(state: Any, name: str | None = None) -> Report:
         >>> incident.step, incident.layers[0]
         (70, Layer(path='head', norm=50.0, usual=1.0))
     """
-    keys, entries, arrays = _find(state, name)
-    if isinstance(arrays["step",], jax.core.Tracer):
+    records, arrays = find_records(state), _arrays(state)
+    watcher = _find_watcher(records, arrays, name)
+    if isinstance(watcher.scalars["norm"], jax.core.Tracer):
         raise ValueError(
             "`report` reads values on the host, so call it outside `jit`. "
             "`metrics` works inside."
         )
-    device_axes = np.ndim(arrays["step",])
 
     def read(value: Any) -> np.ndarray:
-        copies = np.reshape(np.asarray(value), (-1, *np.shape(value)[device_axes:]))
+        shape = np.shape(value)[len(watcher.device_shape) :]
+        copies = np.reshape(np.asarray(value), (-1, *shape))
         if not np.allclose(copies, copies[0], rtol=1e-3, atol=0, equal_nan=True):
             raise ValueError(
                 "`state` has a first axis along which the watchers saw different "
@@ -159,34 +291,28 @@ def report(state: Any, name: str | None = None) -> Report:
             )
         return copies[0]
 
-    def history(*path: str) -> np.ndarray:
-        return read(arrays["history", "watch", *path])
+    def history(*keys: str) -> np.ndarray:
+        return read(arrays[*watcher.root, "history", "watch", *keys])
 
-    leaves = sorted((str(k[1]), x) for k, x in entries.items() if k[0] == "leaf_norm")
-    paths = [p for k, x in leaves for p in layer_names(k, np.shape(x)[device_axes:])]
-    fields = ("first_step", "length", "norms", "usual")
-    columns = (history("incidents", "kept", field) for field in fields)
-    incidents = []
-    first_steps, lengths, stored, usuals = columns
-    lists = (x.tolist() for x in (first_steps, lengths, restored(stored), usuals))
-    for step, length, norms, usual in sorted(zip(*lists, strict=True)):
-        if length:
-            layers = tuple(map(Layer, paths, norms[1:], usual[1:]))
-            incidents.append(
-                Incident(step, length, norms[0], usual[0], layers).ranked()
-            )
-
-    steps, recent = int(read(arrays["step",])), restored(history("recent"))
+    steps, recent = (
+        int(read(arrays[*watcher.root, "step"])),
+        restored(history("recent")),
+    )
     recent = recent[np.arange(max(steps - len(recent), 0), steps) % len(recent)]
     # A window that `migrate` began afresh holds zeros for the steps before that.
     recent = recent[np.argmax(recent[:, 0] != 0) :] if steps else recent
+    nonfinite_steps = int(read(watcher.scalars["nonfinite_steps"]))
+    paths, chain = watcher.layers("leaf_norm"), _Chain(watcher, records, arrays)
     return Report(
-        str(keys[-1]),
+        watcher.name,
         steps,
-        int(read(entries["nonfinite_steps",])),
-        incidents,
+        nonfinite_steps,
+        *_read_incidents(history, paths),
         int(history("incidents", "total")),
         paths,
         recent,
+        None,
         history("histogram"),
+        list(chain.lines(nonfinite_steps)),
+        chain.no_limits(recent[:, 0]),
     )

@@ -1,21 +1,61 @@
-"""Lays a report out for a terminal."""
+"""Words a report, and lays it out for a terminal."""
 
+import decimal
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from optax_clip._monitoring import _histogram
-from optax_clip._monitoring._findings import Incident, Layer
+from optax_clip._monitoring._findings import Incident, Layer, prominence
 
 _WIDTH = 80
 _LINES_OF_LAYERS = 3
 # With more incidents than this, each gets one line for its layers.
 _MOST_IN_FULL = 3
+# A guard that skips more than this share of the steps is suspect.
+_MOST_SKIPPED = 0.01
+# So is a clipper that clips this share, once it has seen these many steps.
+_NEARLY_ALL, _LEAST_STEPS = 0.9, 50
+# A limit is offered for each of these shares that makes at least these many steps.
+_SHARES, _LEAST_CLIPPED = (0.1, 0.01, 0.001), 10
 
 Row = tuple[str, ...]
+
+
+class Peak(NamedTuple):
+    """The worst of an incident's steps."""
+
+    ratio: float
+    """The largest of any norm over its usual one, or inf if one was not finite."""
+    loss: tuple[float, float] | None
+    """The largest loss (inf if one was not finite) and the usual one, if watched."""
+
+
+class Guard(NamedTuple):
+    """What a guard's state tells. It holds no count of all its steps."""
+
+    name: str
+    skipped: int
+    watched: int
+    """The steps that have come its way since the watcher began."""
+    witnessed: frozenset[int]
+    """Its steps according to each counter within it. `migrate` may restart any."""
+
+
+class Clipper(NamedTuple):
+    """What a clipper's state tells."""
+
+    name: str
+    steps: int
+    metrics: Mapping[str, float]
+    running: tuple[float, float] | None
+    """For `zclip`, the mean and the deviation of the norms."""
+    is_auto_clip: bool
 
 
 def counted(count: int, noun: str) -> str:
@@ -29,7 +69,80 @@ def shortened(path: str, room: int) -> str:
 
 
 def _number(x: float) -> str:
-    return f"{x:.0f}" if 100 <= x < 1e5 else f"{x:.3g}"
+    return f"{x:.0f}" if 100 <= abs(x) < 1e5 else f"{x:.3g}"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{_rounded(100 * share)}%"
+
+
+def _rounded(x: float) -> str:
+    """For a number that is known within a few percent."""
+    return _number(float(f"{x:.2g}"))
+
+
+def wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent="  ")
+
+
+def _warning(text: str) -> list[str]:
+    return wrapped(f"Warning: {text}", indent="  ")
+
+
+def guard_lines(guard: Guard, nonfinite_steps: int) -> list[str]:
+    """`nonfinite_steps` is the watcher's count."""
+    name, skipped, steps, witnessed = guard
+    if not skipped:
+        return [f"{name}: skipped no step"]
+    if skipped > steps or (witnessed and steps not in witnessed):
+        text = f"{counted(skipped, 'step')}, but may not have begun with the watcher"
+        steps = max(steps, *witnessed, skipped)
+    else:
+        text = f"{skipped:,} of {counted(steps, 'step')} ({_percent(skipped / steps)})"
+        text += ", if it began with the watcher" * (not witnessed)
+    lines = wrapped(f"{name}: skipped {text}")
+    if skipped <= _MOST_SKIPPED * steps:
+        return lines
+    if nonfinite_steps > skipped / 2:
+        advice = (
+            "Most were not finite. Look at their batches and at any loss scale, or go "
+            "back to a checkpoint from before the first."
+        )
+    else:
+        advice = (
+            "If those batches are healthy, their data is lost. Pass `num_stds=None`, "
+            "raise any `max_norm` or `max_loss`, and leave large steps to a clipper."
+        )
+    return lines + _warning(f"it drops over {_MOST_SKIPPED:.0%} of the steps. {advice}")
+
+
+def clipper_lines(clipper: Clipper) -> list[str]:
+    name, steps, metrics, running, is_auto_clip = clipper
+    clipped, fraction = int(metrics["clipped_steps"]), metrics["clipped_fraction"]
+    if not clipped:
+        return [f"{name}: clipped no step"]
+    share = clipped / max(steps, clipped)
+    text = f"{clipped:,} of {counted(steps, 'step')} ({_percent(share)})"
+    # One leaf, unit or element over its limit is enough for a step to count.
+    is_partial = "limit" not in metrics or 0 < fraction < 1
+    if is_partial:
+        text = f"something in {text}, and {_percent(fraction)} of all in the last"
+    lines = wrapped(f"{name}: clipped {text}")
+
+    # Only the cap keeps zclip's limit under the mean, or lastingly just above it.
+    if running and metrics["limit"] < running[0] + running[1] * (share > 0.25):
+        return lines + _warning(
+            f"it is held at its cap of {_number(metrics['limit'])}, while its norms "
+            f"are near {_rounded(running[0])}. Raise `max_norm` well above them, or "
+            "pass `None`."
+        )
+    if steps < _LEAST_STEPS or min(share, fraction if is_partial else 1) < _NEARLY_ALL:
+        return lines
+    setting = "`percentile`" if is_auto_clip else "`max_norm`" if running else "limit"
+    return lines + _warning(
+        "it clips nearly all steps, and so sets their size. To hold only the spikes, "
+        f"raise its {setting}."
+    )
 
 
 def _row(step: str, where: str, layer: Layer | Incident) -> Row:
@@ -54,14 +167,13 @@ def _place(layers: Sequence[Layer]) -> str:
     return "" if pattern == "*" else f" in {pattern}"
 
 
-def _rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
-    """The whole tree, the layers that stood out most, and how many others did."""
-    last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
-    yield _row(f"{incident.step}{last}", "global norm", incident)
-
+def _layer_rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
+    """The layers that stood out most, and how many others did."""
+    if len(incident.layers) < 2:
+        return
     # Those that rose at least half as far as the first, on a log scale, and doubled.
-    least = max(math.sqrt(incident.prominence(incident.layers[0])), 2)
-    notable = [x for x in incident.layers if incident.prominence(x) >= least]
+    least = max(math.sqrt(prominence(incident.layers[0], incident.usual)), 2)
+    notable = [x for x in incident.layers if prominence(x, incident.usual) >= least]
     count, total = len(notable), len(incident.layers)
     if count > max(_LINES_OF_LAYERS, total / 2):
         # To name a few would single them out.
@@ -76,12 +188,31 @@ def _rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
         yield _row("", f"  {notable[0].path} +{count - 1} more", notable[0])
 
 
-def incident_table(incidents: Sequence[Incident]) -> list[str]:
+def _peak_rows(incident: Incident, peak: Peak) -> Iterator[Row]:
+    """What the norms of the first step do not show."""
+    whole = Layer("", incident.norm, incident.usual)
+    first = max(prominence(x, incident.usual) for x in (whole, *incident.layers[:1]))
+    if incident.length > 1 and peak.ratio > 1.5 * first:
+        if math.isfinite(peak.ratio):
+            yield "", "  then up to", "", "", _number(peak.ratio)
+        else:
+            yield _remark("then not finite")
+    if peak.loss and math.isfinite(peak.loss[0]):
+        label = "largest loss" if incident.length > 1 else "loss"
+        yield "", label, *map(_number, peak.loss), ""
+    elif peak.loss:
+        yield "", "loss not finite", "", "", ""
+
+
+def incident_table(incidents: Sequence[Incident], peaks: Sequence[Peak]) -> list[str]:
     if not incidents:
         return []
     rows: list[Row] = [("step", "where", "norm", "usual", "ratio")]
-    for incident in incidents:
-        rows += _rows(incident, in_full=len(incidents) <= _MOST_IN_FULL)
+    for incident, peak in zip(incidents, peaks, strict=True):
+        last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
+        rows.append(_row(f"{incident.step}{last}", "global norm", incident))
+        rows += _layer_rows(incident, in_full=len(incidents) <= _MOST_IN_FULL)
+        rows += _peak_rows(incident, peak)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     room = min(widths[1], _WIDTH - (sum(widths) - widths[1]) - 2 * (len(widths) - 1))
     lines = []
@@ -93,18 +224,23 @@ def incident_table(incidents: Sequence[Incident]) -> list[str]:
     return lines
 
 
-def distribution(quantile: Callable[[float], float], counts: np.ndarray) -> list[str]:
-    """The usual global norms, and what share of steps some limits would clip."""
+def distribution(quantile: Callable[[float], float]) -> str:
     shares = {"median": 0.5, "90%": 0.9, "99%": 0.99, "largest": 1}
-    norms = {label: quantile(q) for label, q in shares.items()}
-    # Edges of bins, so that the shares are exact but for the limit's rounding.
-    limits = dict.fromkeys(map(_histogram.edge_above, [*norms.values()][:3]))
-    middles, total = _histogram.middles(counts), counts.sum(dtype=float)
-    clipped = (
-        f"{counts[middles > x].sum() / total:.1%} at {_number(x)}" for x in limits
-    )
-    rounded = (f"{label} {_number(float(f'{x:.2g}'))}" for label, x in norms.items())
-    return [
-        "global norm: " + ", ".join(rounded),
-        "limits would clip: " + ", ".join(clipped),
-    ]
+    norms = (f"{label} {_rounded(quantile(q))}" for label, q in shares.items())
+    return "global norm: " + ", ".join(norms)
+
+
+def limits(counts: np.ndarray) -> list[str]:
+    """The least limits that would have clipped no more than some round shares."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    upwards = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
+    offers = []
+    for share in _SHARES:
+        if share * ends[-1] >= _LEAST_CLIPPED:
+            edge = _histogram.upper_edge(
+                counts, np.searchsorted(ends, (1 - share) * ends[-1])
+            )
+            offers.append(
+                f"{100 * share:g}% at {_number(float(upwards.create_decimal(edge)))}"
+            )
+    return [f"a limit would clip at most: {', '.join(offers)}"] if offers else []

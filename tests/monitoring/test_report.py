@@ -28,17 +28,30 @@ def test_the_text_of_a_spike_and_of_a_run_of_nan():
         "           layer[3]    inf      4      -",
         "",
         "global norm: median 13, 90% 13, 99% 13, largest 210",
-        "limits would clip: 0.1% at 13.5",
+        "a limit would clip at most: 10% at 13.5",
     ]
 
 
-def test_the_shares_that_limits_would_clip():
-    norms = noise(spread=0.5)
-    whole = np.linalg.norm(norms, axis=1)
-    pairs = re.findall(r"([\d.]+)% at ([\d.]+)", str(replay(norms)))
-    assert len(pairs) == 3
-    for share, limit in pairs:
-        assert float(share) == pytest.approx(100 * np.mean(whole > float(limit)), abs=1)
+def test_a_ramp_shows_how_far_it_went():
+    norms = np.ones((1000, 5))
+    norms[300:303] *= np.c_[[10, 4000, 100]]
+    norms[700:702] *= np.c_[[10, np.nan]]
+    text = str(replay(norms))
+    assert re.search(r"300-302 .* 10\n.*\n +then up to +4000\n", text)
+    assert re.search(r"700-701 .* 10\n.*\n +then not finite\n", text)
+
+
+@pytest.mark.parametrize(
+    ("steps", "shares"), [(99, []), (1000, [10, 1]), (10_000, [10, 1, 0.1])]
+)
+def test_limits_are_offered_for_the_shares_that_a_run_can_tell(steps, shares):
+    norms = noise(10_000, 1, spread=0.5)
+    norms[steps:] = np.nan
+    offers = re.findall(r"([\d.]+)% at ([\d.]+)", str(replay(norms)))
+    assert [float(share) for share, _ in offers] == shares
+    for share, limit in np.array(offers, float):
+        clipped = [100 * np.mean(norms[:steps] > x) for x in (limit, limit / 1.11)]
+        assert clipped[0] <= share < clipped[1]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +122,16 @@ def test_the_plot_holds_the_last_window_in_order():
     np.testing.assert_allclose([*heat_map(figure).values()], expected, 1e-5)
     assert [text.get_text() for text in figure.axes[0].texts] == ["950"]
     assert "1 earlier incident" in figure.axes[0].get_title()
+
+
+def test_one_layer_needs_no_heat_map_and_close_incidents_share_a_number():
+    norms = noise(layers=1)
+    norms[[900, 902, 950]] *= 50
+    report = replay(norms)
+    (axes,) = report.plot().axes
+    assert [text.get_text() for text in axes.texts] == ["900", "950"]
+    assert len(axes.patches) == 3
+    assert "layer[0]" not in str(report)
 
 
 def test_one_cell_of_a_million_stays_visible():
