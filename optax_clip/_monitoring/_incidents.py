@@ -16,11 +16,11 @@ from optax_clip._state import History
 
 # These are tuned with `python -m benchmarks.incidents --seeds tuning`. A pair is for
 # the whole tree and for a layer, which is noisier and may wake up in a healthy warm-up.
-# To be high, a norm must be this many times its level, and these many deviations more.
-_LEAST_RATIOS = 3.0, 4.0
-_DEVIATIONS = 5.0
+# A high norm is at least this many times its level, and this many deviations above it.
+_LEAST_RATIOS = 2.8, 5.0
+_DEVIATIONS = 7.0, 10.0
 # A level is little trusted before it has seen this many norms.
-_WARMUPS = 20, 48
+_WARMUPS = 20, 56
 # Levels and deviations follow about this many steps.
 _LEVEL_MEMORY, _DEVIATION_MEMORY = 16, 64
 # This many high steps in a row, without a further climb, are a new level.
@@ -28,6 +28,7 @@ _PATIENCE = 25
 
 
 def init_levels(count: int, dtype: Any) -> History:
+    """`plateau` is how far above its level each norm last came to stand."""
     floats = ("level", "mean_rise", "mean_fall", "plateau")
     counters = ("seen", "steps_on_plateau")
     return {key: jnp.zeros(count, dtype) for key in floats} | {
@@ -41,9 +42,10 @@ def usual_norms(levels: History) -> jax.Array:
 
 
 def _deviation(levels: History) -> jax.Array:
-    """Noise rises as much as it falls. A climb only rises, and so cannot hide itself.
+    """From step to step, noise rises as much as it falls.
 
-    For Gaussian noise, the result is the standard deviation.
+    A climb mostly rises, and so cannot hide itself. For Gaussian noise, the result is
+    the standard deviation.
     """
     return math.sqrt(math.tau) * jnp.minimum(levels["mean_rise"], levels["mean_fall"])
 
@@ -56,15 +58,20 @@ def _learn(
     count, is_first = seen.astype(level.dtype), seen == 1
 
     def mean(key: str, change: jax.Array) -> jax.Array:
-        change = jnp.where(is_first, 0, jnp.clip(change, 0, margin)) - levels[key]
+        change = jnp.clip(change, 0, margin) - levels[key]
         return levels[key] + change / jnp.minimum(count, _DEVIATION_MEMORY)
 
+    # The difference of two norms holds the noise of both.
+    rise = jnp.where(is_first, 0, excess - levels["plateau"]) / math.sqrt(2)
     move = jnp.where(is_first, excess, jnp.maximum(excess, -margin - doubt))
-    return optax.tree.zeros_like(levels) | {
-        "level": level + move / jnp.minimum(count, _LEVEL_MEMORY),
-        "mean_rise": mean("mean_rise", excess),
-        "mean_fall": mean("mean_fall", -excess),
+    move /= jnp.minimum(count, _LEVEL_MEMORY)
+    return {
+        "level": level + move,
+        "mean_rise": mean("mean_rise", rise),
+        "mean_fall": mean("mean_fall", -rise),
+        "plateau": excess - move,
         "seen": seen,
+        "steps_on_plateau": jnp.zeros_like(seen),
     }
 
 
@@ -84,7 +91,7 @@ def follow(levels: History, norms: jax.Array) -> tuple[jax.Array, History]:
     excess = jnp.log(jnp.where(usable, norms, 1)) - level
     is_whole = jnp.arange(norms.size) == 0
     least = jnp.log(jnp.where(is_whole, *_LEAST_RATIOS))
-    margin = least + _DEVIATIONS * _deviation(levels)
+    margin = jnp.maximum(least, jnp.where(is_whole, *_DEVIATIONS) * _deviation(levels))
     count = jnp.maximum(seen, 1).astype(level.dtype)
     doubt = (jnp.where(is_whole, *_WARMUPS) / count) ** 2
     is_high = usable & (seen > 0) & (excess > margin + doubt)
