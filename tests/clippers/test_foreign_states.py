@@ -36,8 +36,10 @@ def update(tx, state):
 @pytest.mark.parametrize("name", KINDS)
 def test_the_state_of_any_other_kind_is_refused(name):
     others = [build(name="same") for key, build in KINDS.items() if key != name]
-    states = [jax.eval_shape(tx.init, TREE) for tx in (*others, optax.adam(1))]
-    for state in [*states, {"step": 0}]:
+    states = [jax.eval_shape(tx.init, TREE) for tx in others]
+    if name != "global":  # What needs no state hands back one that is not ours.
+        states += [jax.eval_shape(optax.adam(1).init, TREE), {"step": 0}]
+    for state in states:
         with pytest.raises(ValueError, match=r"`init` of same.*optax_clip\.migrate"):
             update(KINDS[name](name="same"), state)
 
