@@ -136,7 +136,7 @@ def evaluate(
     loading: Annotated[Loading, _FLAT],
     batch_size: int = 64,
 ) -> int:
-    """Report top-1 and top-5 accuracy over every held-out image.
+    """Score every held-out image: top-1, and with over five classes also top-5.
 
     Args:
         source: A run's directory, a safetensors file, or a Hugging Face name.
@@ -162,7 +162,8 @@ def evaluate(
     report = messages.Unreadable().report
     scores = make_evaluator(network, split, devices, batch_size, report)({"": params})
     print(
-        f"Held-out {messages.describe_scores(scores)} on {scores['images']} images. "
+        f"Held-out {messages.describe_scores(scores, network.num_classes)} "
+        f"on {scores['images']} images. "
         f"Unreadable images skipped: {scores['unreadable']}."
     )
     return 0

@@ -95,11 +95,15 @@ def describe_ignored(files: Iterable[str], folders: Iterable[str] = ()) -> list[
     ]
 
 
-def describe_scores(scores: Record, prefix: str = "") -> str:
-    return f"top-1 {scores[prefix + 'top1']:.2%}, top-5 {scores[prefix + 'top5']:.2%}"
+def describe_scores(scores: Record, classes: int, prefix: str = "") -> str:
+    """Without top-5 where that is always 100%."""
+    ranks = (1, 5) if classes > 5 else (1,)
+    return ", ".join(f"top-{k} {scores[f'{prefix}top{k}']:.2%}" for k in ranks)
 
 
-def describe_end(last: Record, diverged: bool, kept: int | None, skipped: int) -> str:
+def describe_end(
+    last: Record, classes: int, diverged: bool, kept: int | None, skipped: int
+) -> str:
     """The result in the log's `last` record, where `kept` is the newest checkpoint."""
     if diverged:
         text = f"Diverged at step {last['step']}: the loss is not finite."
@@ -110,7 +114,8 @@ def describe_end(last: Record, diverged: bool, kept: int | None, skipped: int) -
             )
     else:
         text = (
-            f"Held-out {describe_scores(last)} (EMA: {describe_scores(last, 'ema_')}) "
+            f"Held-out {describe_scores(last, classes)} "
+            f"(EMA: {describe_scores(last, classes, 'ema_')}) "
             f"on {last['images']} images, after {last['step']} steps."
         )
     return text + (f" Unreadable images skipped: {skipped}." if skipped else "")

@@ -164,7 +164,8 @@ def train(recipe: Recipe, execution: Execution) -> Outcome:
         records = run.records()
         plot_runs({recipe.clip: records}, PANELS, run.path / "plot.png")
     kept, count = checkpoints.latest, len(unreadable.messages)
-    summary = messages.describe_end(records[-1], diverged, kept, count)
+    classes = len(images.classes)
+    summary = messages.describe_end(records[-1], classes, diverged, kept, count)
     return Outcome(records, diverged, summary)
 
 

@@ -45,9 +45,7 @@ def test_predict_and_evaluate_take_a_file_or_a_name(
     (folder / "blue" / "0.JPEG").write_text("")
     assert cli.main(["evaluate", weights, "--data", str(folder), "--size", "8"]) == 0
     said = capsys.readouterr().out
-    assert (
-        "top-1 60.00%, top-5 100.00% on 5 images. Unreadable images skipped: 1" in said
-    )
+    assert "top-1 60.00% on 5 images. Unreadable images skipped: 1" in said
     image = str(folder / "red" / "0.JPEG")
     assert cli.main(["predict", "timm/dm_nfnet_f0.dm_in1k", image, "--size", "8"]) == 0
     assert capsys.readouterr().out == f"{image}: class 1 100.0%, class 0 0.0%\n"

@@ -309,9 +309,10 @@ def test_fine_tuning_on_a_folder_then_evaluate_and_predict(tmp_path, capsys):
     said = capsys.readouterr()
     assert all(said.err.count(str(path)) == 1 for path in broken)
     assert "Unreadable images skipped: 2." in said.out
+    assert "top-5" not in said.out
 
     assert cli.main(["evaluate", str(out), "--data", str(folder), "--ema"]) == 0
-    assert "top-1 100.00%, top-5 100.00% on 6 images" in capsys.readouterr().out
+    assert "top-1 100.00% on 6 images" in capsys.readouterr().out
     assert (
         cli.main(["predict", str(out), str(broken[1]), f"{folder}/val/red/0.JPEG"]) == 1
     )
@@ -352,7 +353,7 @@ def test_photos_from_a_single_folder_then_further(tmp_path, capsys):
     assert "weights of step" not in said
     said = run("evaluate", first, "--data", tmp_path / "val")[1]
     assert "all its images are scored" in said
-    assert "top-1 100.00%, top-5 100.00% on 6 images" in said
+    assert "top-1 100.00% on 6 images" in said
     code, said = run("predict", first, tmp_path / "val")
     answers = [line.split()[1] for line in said.splitlines()]
     assert (code, answers) == (0, ["blue"] * 3 + ["red"] * 3)
@@ -492,11 +493,18 @@ def test_a_checkpoint_that_cannot_be_written_is_one_line(tmp_path):
     assert not any(tmp_path.glob("checkpoints/[0-9]"))
 
 
+def test_top_5_needs_more_than_five_classes():
+    scores = {"top1": 0.5, "top5": 0.75}
+    assert cli.messages.describe_scores(scores, 5) == "top-1 50.00%"
+    assert cli.messages.describe_scores(scores, 6) == "top-1 50.00%, top-5 75.00%"
+
+
 def test_the_demo_shows_both_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(PRESETS, "small", TINY)
     monkeypatch.setattr(cli.training, "Devices", lambda mode, _: Devices(mode, 2))
     assert cli.main(["demo", "--out", str(tmp_path), "--epochs", "0.5"]) == 0
-    assert capsys.readouterr().out.count("Held-out top-1") == 2
+    said = capsys.readouterr().out
+    assert (said.count("Held-out top-1"), said.count("top-5")) == (2, 4)
     agc, none = (column(out) for out in sorted(tmp_path.glob("runs-*/*")))
     assert agc[0] == none[0]
     assert agc[-1] != none[-1]
