@@ -16,7 +16,7 @@ from optax_clip._clippers._norm import (
 from optax_clip._clippers._value import clip, clip_by_value
 from optax_clip._clippers._zclip import zclip
 from optax_clip._migrate import migrate
-from optax_clip._monitoring._findings import Incident, Layer
+from optax_clip._monitoring._incidents import Incident, Layer
 from optax_clip._monitoring._metrics import metrics
 from optax_clip._monitoring._report import Report, report
 from optax_clip._monitoring._watch import watch

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_clip._arguments import as_float
+from optax_clip._compat import manual_axes
 from optax_clip._norms._groups import Groups, layer_groups
 from optax_clip._norms._sharing import norms_of, share_norms
 from optax_clip._state import (
@@ -25,6 +27,7 @@ from optax_clip._state import (
 from optax_clip._tree._flat import FlatTree, PyTree, flatten
 from optax_clip._tree._leaves import Leaf, sum_dtype
 from optax_clip._tree._selection import Selector, flatten_dense
+from optax_clip._tree._shards import MeshAxes, union
 
 
 class Step(NamedTuple):
@@ -43,6 +46,21 @@ class Step(NamedTuple):
     @property
     def dtype(self) -> Any:
         return sum_dtype(leaf.value for leaf in self.leaves)
+
+    @property
+    def split_axes(self) -> MeshAxes:
+        """The named axes over which some leaf is split."""
+        return union(entry for leaf in self.leaves for entry in leaf.split)
+
+    def loss(self, name: str, dtype: Any) -> jax.Array | None:
+        """The extra argument `name` if there is one, as a mean over the devices."""
+        if (value := self.extra_args.get(name)) is None:
+            return None
+        if shape := jnp.shape(value):
+            raise ValueError(f"`{name}` must be a scalar loss; got shape {shape}.")
+        loss = jax.lax.stop_gradient(jnp.asarray(as_float(value, dtype)))
+        axes = union([manual_axes(), self.split_axes])
+        return jax.lax.pmean(loss, axes) if axes else loss
 
     def of_weights(self, groups: Groups) -> Groups:
         """The same groups, of the weights."""

@@ -76,16 +76,14 @@ def _examine(
     )
 
 
-def _agreed_norm(
-    leaves: list[Leaf], axes: MeshAxes, dtype: Any
-) -> tuple[jax.Array, jax.Array]:
+def _agreed_norm(step: Step, axes: MeshAxes, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """The norm to record, and the same in `dtype`, where it is finite if it can be.
 
     Where devices hold gradients of their own, it is the largest of their norms.
     """
-    exact = jax.lax.stop_gradient(norms_of(global_group(leaves)))
+    exact = jax.lax.stop_gradient(norms_of(global_group(step.leaves)))
     recorded, norm = exact.to_float(), exact.saturated()
-    summed = _split_axes(leaves)
+    summed = step.split_axes
     if others := tuple(axis for axis in axes if axis not in summed):
         # A maximum across devices may drop NaN, so that travels as inf.
         norm = jax.lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), others)
@@ -93,29 +91,14 @@ def _agreed_norm(
     return norm if others else recorded, norm.astype(dtype)
 
 
-def _split_axes(leaves: list[Leaf]) -> MeshAxes:
-    return _shards.union(entry for leaf in leaves for entry in leaf.split)
-
-
-def _find_loss(name: str, extra_args: dict[str, Any]) -> Any:
-    loss = extra_args.get(name)
-    if loss is None and extra_args.get("loss") is not None:
+def _warn_if_misnamed(name: str, extra_args: dict[str, Any]) -> None:
+    if extra_args.get(name) is None and extra_args.get("loss") is not None:
         warnings.warn(
             f"`update` was given `loss=`, but `skip_bad_steps` looks for `{name}=`, so "
             'it does not watch the loss. Build it with `loss_name="loss"`, or pass '
             f"`{name}=loss` to `update`.",
             stacklevel=4,  # The caller of `update`.
         )
-    if loss is not None and jnp.shape(loss):
-        raise ValueError(
-            f"`{name}` must be a scalar loss; got shape {jnp.shape(loss)}."
-        )
-    return loss
-
-
-def _mean_loss(value: Any, dtype: Any, axes: MeshAxes) -> jax.Array:
-    loss = jax.lax.stop_gradient(jnp.asarray(as_float(value, dtype)))
-    return jax.lax.pmean(loss, axes) if axes else loss
 
 
 def _zero_if(skip: jax.Array, tree: PyTree) -> PyTree:
@@ -262,16 +245,17 @@ def skip_bad_steps(
     def advance(step: Step) -> Outcome:
         history, record, old = step.state
         dtype = history["norms"]["raw"].dtype
-        axes = _shards.union([_shards.manual_axes(), _split_axes(step.leaves)])
+        axes = _shards.union([_shards.manual_axes(), step.split_axes])
 
-        recorded_norm, value = _agreed_norm(step.leaves, axes, dtype)
+        recorded_norm, value = _agreed_norm(step, axes, dtype)
         values = {"norm": recorded_norm}
         norm = _examine(history["norms"], value, as_limit(max_norm, dtype), num_stds)
         loss = _Finding(history["losses"], as_limit(None, dtype))
-        if (value := _find_loss(loss_name, step.extra_args)) is not None:
-            values["loss"] = value = _mean_loss(value, dtype, axes)
+        _warn_if_misnamed(loss_name, step.extra_args)
+        if (given_loss := step.loss(loss_name, dtype)) is not None:
+            values["loss"] = given_loss
             ceiling = loss.threshold if max_loss is None else as_float(max_loss, dtype)
-            loss = _examine(loss.series, value, ceiling, num_stds)
+            loss = _examine(loss.series, given_loss, ceiling, num_stds)
         elif max_loss is not None:
             raise ValueError(
                 f"`max_loss` needs the loss: call `update(..., {loss_name}=loss)`."

@@ -1,11 +1,12 @@
-"""Finds the steps in which a norm is far above its usual level, and keeps the worst.
+"""What a watcher remembers: usual levels, the worst incidents, and a histogram.
 
-Every vector here has the whole tree's norm first, and then one entry for each layer.
+Every vector of norms has the whole tree's first, and then one for each layer.
 Levels and deviations are those of the norm's logarithm, so no scale is special.
 """
 
 import math
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,54 @@ _WARMUPS = 20, 56
 _LEVEL_MEMORY, _DEVIATION_MEMORY = 16, 64
 # This many high steps in a row, without a further climb, are a new level.
 _PATIENCE = 25
+
+# A loss is compared with the last few, by the largest change in this many steps.
+_LAST_LOSSES, _LOSS_MEMORY = 16, 128
+# A high loss is above those few by this many such changes, and this share of its size.
+_LOSS_CHANGES, _LEAST_LOSS_RISE = 2.0, 0.01
+_LOSS_WARMUP = 20
+
+# The middle of a bin of the histogram is then within 4.5% of all that is in it.
+_BINS_PER_DOUBLING = 8
+
+
+class Layer(NamedTuple):
+    """One layer in the first step of an incident.
+
+    Attributes:
+        path: The leaf's path, with the layer's index if the leaf is a stack.
+        norm: Its norm in that step.
+        usual: The geometric mean of its recent norms, or 0 if it had none.
+    """
+
+    path: str
+    norm: float
+    usual: float
+
+
+class Incident(NamedTuple):
+    """Unusual steps in a row, with the norms of the first.
+
+    Attributes:
+        step: The number of earlier updates.
+        length: How many steps it lasted.
+        norm: The global norm in its first step.
+        usual: The geometric mean of the recent global norms, or 0 if there were none.
+        layers: Those that are not finite first, then by `norm / usual`.
+    """
+
+    step: int
+    length: int
+    norm: float
+    usual: float
+    layers: tuple[Layer, ...]
+
+
+def prominence(layer: Layer, usual: float) -> float:
+    """A layer without a usual norm of its own is held to the whole tree's, `usual`."""
+    if not math.isfinite(layer.norm):
+        return math.inf
+    return min(layer.norm / (layer.usual or usual or 1), sys.float_info.max)
 
 
 def init_levels(count: int, dtype: Any) -> History:
@@ -112,18 +161,10 @@ def restored(norms: np.ndarray) -> np.ndarray:
     return np.where(norms < 0, np.nan, norms)
 
 
-def _blank(count: int, dtype: Any) -> History:
-    return {
-        "first_step": jnp.zeros((), jnp.int32),
-        "length": jnp.zeros((), jnp.int32),
-        "severity": jnp.zeros((), dtype),
-        "norms": jnp.zeros(count, dtype),
-        "usual": jnp.zeros(count, dtype),
-    }
-
-
-def init_incidents(keep: int, count: int, dtype: Any) -> History:
-    current = _blank(count, dtype)
+def init_incidents(keep: int, dtype: Any, **shapes: tuple[int, ...]) -> History:
+    """A table of `keep` incidents, with a column for each of `shapes`."""
+    current = {key: jnp.zeros((), jnp.int32) for key in ("first_step", "length")}
+    current |= {k: jnp.zeros(x, dtype) for k, x in (shapes | {"severity": ()}).items()}
     kept = jax.tree.map(lambda x: jnp.zeros((keep, *x.shape), x.dtype), current)
     return {"current": current, "kept": kept, "total": jnp.zeros((), jnp.int32)}
 
@@ -132,19 +173,20 @@ def record(
     incidents: History,
     step: jax.Array,
     severity: jax.Array,
-    norms: jax.Array,
-    usual: jax.Array,
+    first: History,
+    largest: History,
 ) -> History:
-    """Adds a step to the incident that it begins or continues, if it is bad."""
-    current, kept, total = incidents["current"], incidents["kept"], incidents["total"]
-    is_bad, continues = severity > 0, current["length"] > 0
-    first = {"first_step": step, "norms": norms, "usual": usual}
-    current = optax.tree.where(
-        continues, {key: current[key] for key in first}, first
-    ) | {
-        "length": jnp.where(is_bad, optax.safe_increment(current["length"]), 0),
-        "severity": jnp.where(is_bad, jnp.maximum(current["severity"], severity), 0),
-    }
+    """Adds a step to the incident that it begins or continues, if it is bad.
+
+    An incident keeps the `first` of its first step, and the `largest` of all its steps.
+    """
+    old, kept, total = incidents["current"], incidents["kept"], incidents["total"]
+    is_bad, continues = severity > 0, old["length"] > 0
+    first, largest = first | {"first_step": step}, largest | {"severity": severity}
+    continued = {key: old[key] for key in first}
+    continued |= {key: jnp.maximum(old[key], x) for key, x in largest.items()}
+    current = optax.tree.where(continues & is_bad, continued, first | largest)
+    current["length"] = jnp.where(is_bad, optax.safe_increment(old["length"]), 0)
 
     # It takes its own row if it has one, or else that of the mildest, if it is worse.
     is_own = kept["first_step"] == current["first_step"]
@@ -158,3 +200,85 @@ def record(
     )
     total = jnp.where(is_bad & ~continues, optax.safe_increment(total), total)
     return {"current": current, "kept": kept, "total": total}
+
+
+def init_losses(window: int, keep: int, dtype: Any) -> History:
+    """The largest float stands for a loss that is unknown or not finite."""
+    return {
+        "recent": jnp.full(window, jnp.finfo(dtype).max, dtype),
+        "capped": jnp.zeros(_LOSS_MEMORY, dtype),
+        "seen": jnp.zeros((), jnp.int32),
+        # The same incidents as in the table of norms, which stays as without a loss.
+        "incidents": init_incidents(keep, dtype, loss=(), usual=(), of_norms=()),
+    }
+
+
+def follow_loss(
+    losses: History, step: jax.Array, loss: jax.Array, of_norms: jax.Array
+) -> tuple[jax.Array, History]:
+    """The step's severity, given that of its norms, and the new `losses`.
+
+    A loss may be zero or negative, so this goes by differences and not by ratios.
+    """
+    recent, seen, is_finite = losses["recent"], losses["seen"], jnp.isfinite(loss)
+    largest = jnp.finfo(recent.dtype).max
+    loss = jnp.where(is_finite, loss, 0)
+    capped = jnp.where(seen == 0, loss, losses["capped"])
+    top, usual = (
+        capped[:_LAST_LOSSES].max(),
+        (capped[:_LAST_LOSSES] / _LAST_LOSSES).sum(),
+    )
+    margin = _LOSS_CHANGES * jnp.abs(jnp.diff(capped)).max()
+    margin = jnp.maximum(margin, _LEAST_LOSS_RISE * jnp.abs(top))
+    is_high = (seen >= _LOSS_WARMUP) & (loss - top > margin)
+
+    # A loss at the threshold ranks with a norm of three times its level.
+    has_scale = is_high & (margin > 0)
+    rise = jnp.where(has_scale, (loss - top) / jnp.where(has_scale, margin, 1), 1)
+    severity = jnp.where(is_high, jnp.log(jnp.minimum(3 * rise, largest)), 0)
+    severity = jnp.maximum(jnp.where(is_finite, severity, largest), of_norms)
+
+    # A high loss counts as the threshold: it hides little, and a new level is learned.
+    newest = jnp.where(has_scale, top + margin, loss)
+    learned = {
+        "capped": jnp.append(newest, capped[:-1]),
+        "seen": optax.safe_increment(seen),
+    }
+    loss = jnp.where(is_finite, loss, largest)
+    peaks = {"loss": loss, "of_norms": of_norms}
+    return severity, {
+        **optax.tree.where(is_finite, learned, {key: losses[key] for key in learned}),
+        "recent": recent.at[step % len(recent)].set(loss),
+        "incidents": record(
+            losses["incidents"], step, severity, {"usual": usual}, peaks
+        ),
+    }
+
+
+def restored_losses(losses: np.ndarray) -> np.ndarray:
+    return np.where(losses == np.finfo(losses.dtype).max, np.nan, losses)
+
+
+def init_histogram(dtype: Any) -> jax.Array:
+    """Bin 0 counts zeros, and the others cover the range of `dtype`."""
+    return jnp.zeros(2 * jnp.finfo(dtype).maxexp * _BINS_PER_DOUBLING, jnp.int32)
+
+
+def count_norm(counts: jax.Array, norm: jax.Array) -> jax.Array:
+    place = jnp.floor(jnp.log2(jnp.where(norm > 0, norm, 1)) * _BINS_PER_DOUBLING)
+    index = jnp.clip(place + counts.size // 2, 1, counts.size - 1).astype(jnp.int32)
+    is_hit = jnp.arange(counts.size, dtype=jnp.int32) == jnp.where(norm > 0, index, 0)
+    return jnp.where(is_hit & jnp.isfinite(norm), optax.safe_increment(counts), counts)
+
+
+def bin_middles(counts: np.ndarray) -> np.ndarray:
+    """The norm that each bin stands for."""
+    bins = np.arange(counts.size)
+    return np.where(
+        bins, np.exp2((bins - counts.size // 2 + 0.5) / _BINS_PER_DOUBLING), 0
+    )
+
+
+def bin_end(counts: np.ndarray, index: int) -> float:
+    """A norm that none in that bin exceeds."""
+    return float(bin_middles(counts)[index]) * 2 ** (0.5 / _BINS_PER_DOUBLING)

@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from optax_clip._monitoring._findings import Incident
+from optax_clip._monitoring._incidents import Incident
 from optax_clip._monitoring._text import counted, shortened
 
 _MOST_ROWS = 40

@@ -10,10 +10,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from optax_clip._monitoring import _histogram, _text
-from optax_clip._monitoring._findings import Incident, Layer, prominence
-from optax_clip._monitoring._incidents import restored
+from optax_clip._monitoring import _text
+from optax_clip._monitoring._incidents import (
+    Incident,
+    Layer,
+    bin_middles,
+    prominence,
+    restored,
+    restored_losses,
+)
 from optax_clip._monitoring._metrics import Found, find_records
+from optax_clip._state import History
 from optax_clip._tree._flat import Keys, flatten
 
 if TYPE_CHECKING:
@@ -29,7 +36,8 @@ class Report:
     Attributes:
         name: The watcher's name.
         steps: How many updates it saw.
-        nonfinite_steps: How many of those held NaN or inf.
+        nonfinite_steps: In how many of those the gradient or a watched loss was not
+            finite.
         incidents: The worst incidents, in order of step.
     """
 
@@ -60,7 +68,7 @@ class Report:
             return math.nan
         rank = q * (ends[-1] - 1)
         bins = np.searchsorted(ends, [math.floor(rank), math.ceil(rank)], "right")
-        low, high = _histogram.middles(self._counts)[bins]
+        low, high = bin_middles(self._counts)[bins]
         return float(low + (high - low) * (rank % 1))
 
     def plot(self) -> "Figure":
@@ -229,23 +237,36 @@ class _Chain:
         )
 
 
-def _read_incidents(
-    history: Callable[..., np.ndarray], paths: list[str]
-) -> tuple[list[Incident], list[_text.Peak]]:
-    kept = functools.partial(history, "incidents", "kept")
-    steps, lengths, severities = kept("first_step"), kept("length"), kept("severity")
-    all_norms, usuals = restored(kept("norms")), kept("usual")
-    incidents, peaks = [], []
-    for row in filter(lengths.item, np.argsort(steps)):
-        (norm, *norms), (usual, *own) = all_norms[row].tolist(), usuals[row].tolist()
-        layers = sorted(
-            map(Layer, paths, norms, own), key=lambda x: -prominence(x, usual)
-        )
-        step, length = steps.item(row), lengths.item(row)
-        incidents.append(Incident(step, length, norm, usual, tuple(layers)))
-        with np.errstate(over="ignore"):
-            peaks.append(_text.Peak(np.exp(severities.item(row)), None))
-    return incidents, peaks
+def _rows(table: Callable[..., np.ndarray], *columns: str) -> dict[int, History]:
+    """The kept rows of a table of incidents, by their first step and in its order."""
+    kept = {k: table("kept", k) for k in ("first_step", "length", "usual", *columns)}
+    rows = [
+        {key: x[i] for key, x in kept.items()} for i in np.flatnonzero(kept["length"])
+    ]
+    return dict(sorted((int(row["first_step"]), row) for row in rows))
+
+
+def _incident(row: History, paths: list[str]) -> Incident:
+    norm, *norms = restored(row["norms"]).tolist()
+    usual, *usuals = row["usual"].tolist()
+    layers = sorted(
+        map(Layer, paths, norms, usuals), key=lambda x: -prominence(x, usual)
+    )
+    return Incident(int(row["first_step"]), int(row["length"]), norm, usual, (*layers,))
+
+
+def _peak(row: History, of_loss: History | None) -> _text.Peak:
+    """A norm's severity is the logarithm of its ratio."""
+    with np.errstate(over="ignore"):
+        if of_loss is None:
+            return _text.Peak(np.exp(float(row["severity"])), None)
+        loss = float(restored_losses(of_loss["loss"])), float(of_loss["usual"])
+        return _text.Peak(np.exp(float(of_loss["of_norms"])), loss)
+
+
+def _last(window: np.ndarray, steps: int) -> np.ndarray:
+    """What a ring buffer holds after `steps` steps, in order."""
+    return window[np.arange(max(steps - len(window), 0), steps) % len(window)]
 
 
 def report(state: Any, name: str | None = None) -> Report:
@@ -286,33 +307,40 @@ def report(state: Any, name: str | None = None) -> Report:
         if not np.allclose(copies, copies[0], rtol=1e-3, atol=0, equal_nan=True):
             raise ValueError(
                 "`state` has a first axis along which the watchers saw different "
-                "norms. Pick one with `jax.tree.map(lambda x: x[i], state)`, or "
-                "under `pmap` average the gradients first or pass `specs`."
+                "norms or losses. Pick one with `jax.tree.map(lambda x: x[i], state)`, "
+                "or under `pmap` average them first or pass `specs`."
             )
         return copies[0]
 
     def history(*keys: str) -> np.ndarray:
         return read(arrays[*watcher.root, "history", "watch", *keys])
 
-    steps, recent = (
-        int(read(arrays[*watcher.root, "step"])),
-        restored(history("recent")),
-    )
-    recent = recent[np.arange(max(steps - len(recent), 0), steps) % len(recent)]
+    steps = int(read(arrays[*watcher.root, "step"]))
+    recent = _last(restored(history("recent")), steps)
     # A window that `migrate` began afresh holds zeros for the steps before that.
     recent = recent[np.argmax(recent[:, 0] != 0) :] if steps else recent
+    rows = _rows(functools.partial(history, "incidents"), "norms", "severity")
+    losses, loss_rows = None, {}
+    if (*watcher.root, "history", "watch", "loss", "recent") in arrays:
+        losses = _last(restored_losses(history("loss", "recent")), steps)
+        losses = losses[len(losses) - len(recent) :]
+        loss_rows = _rows(
+            functools.partial(history, "loss", "incidents"), "loss", "of_norms"
+        )
+
     nonfinite_steps = int(read(watcher.scalars["nonfinite_steps"]))
     paths, chain = watcher.layers("leaf_norm"), _Chain(watcher, records, arrays)
     return Report(
-        watcher.name,
-        steps,
-        nonfinite_steps,
-        *_read_incidents(history, paths),
-        int(history("incidents", "total")),
-        paths,
-        recent,
-        None,
-        history("histogram"),
-        list(chain.lines(nonfinite_steps)),
-        chain.no_limits(recent[:, 0]),
+        name=watcher.name,
+        steps=steps,
+        nonfinite_steps=nonfinite_steps,
+        incidents=[_incident(row, paths) for row in rows.values()],
+        _peaks=[_peak(row, loss_rows.get(step)) for step, row in rows.items()],
+        _incident_count=int(history("incidents", "total")),
+        _paths=paths,
+        _recent=recent,
+        _losses=losses,
+        _counts=history("histogram"),
+        _chain=list(chain.lines(nonfinite_steps)),
+        _no_limits=chain.no_limits(recent[:, 0]),
     )

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_clip._monitoring import _histogram
-from optax_clip._monitoring._findings import Incident, Layer, prominence
+from optax_clip._monitoring._incidents import Incident, Layer, bin_end, prominence
 
 _WIDTH = 80
 _LINES_OF_LAYERS = 3
@@ -33,7 +32,7 @@ class Peak(NamedTuple):
     ratio: float
     """The largest of any norm over its usual one, or inf if one was not finite."""
     loss: tuple[float, float] | None
-    """The largest loss (inf if one was not finite) and the usual one, if watched."""
+    """The largest loss (NaN if one was not finite) and the usual one, if watched."""
 
 
 class Guard(NamedTuple):
@@ -131,10 +130,12 @@ def clipper_lines(clipper: Clipper) -> list[str]:
 
     # Only the cap keeps zclip's limit under the mean, or lastingly just above it.
     if running and metrics["limit"] < running[0] + running[1] * (share > 0.25):
+        # In the one step in which its statistics restart, it looks the same.
+        verb = "is" if share > 0.25 else "seems"
         return lines + _warning(
-            f"it is held at its cap of {_number(metrics['limit'])}, while its norms "
-            f"are near {_rounded(running[0])}. Raise `max_norm` well above them, or "
-            "pass `None`."
+            f"it {verb} held at its cap of {_number(metrics['limit'])}, while its "
+            f"norms are near {_rounded(running[0])}. Raise `max_norm` well above them, "
+            "or pass `None`."
         )
     if steps < _LEAST_STEPS or min(share, fraction if is_partial else 1) < _NEARLY_ALL:
         return lines
@@ -237,9 +238,7 @@ def limits(counts: np.ndarray) -> list[str]:
     offers = []
     for share in _SHARES:
         if share * ends[-1] >= _LEAST_CLIPPED:
-            edge = _histogram.upper_edge(
-                counts, np.searchsorted(ends, (1 - share) * ends[-1])
-            )
+            edge = bin_end(counts, np.searchsorted(ends, (1 - share) * ends[-1]))
             offers.append(
                 f"{100 * share:g}% at {_number(float(upwards.create_decimal(edge)))}"
             )

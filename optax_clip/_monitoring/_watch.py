@@ -4,15 +4,21 @@ import collections
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_clip._arguments import check_choice, check_length, explain_options, unlimited
-from optax_clip._monitoring import _histogram, _incidents
+from optax_clip._arguments import (
+    check_choice,
+    check_length,
+    check_name,
+    explain_options,
+    unlimited,
+)
+from optax_clip._monitoring import _incidents
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, global_group, layer_groups
 from optax_clip._norms._sharing import norms_of
@@ -63,6 +69,17 @@ def _columns(layers: Groups, table: Any) -> np.ndarray:
     )
 
 
+def _required_loss(step: Step, name: str) -> jax.Array:
+    loss = step.loss(name, step.state.history["watch"]["recent"].dtype)
+    if loss is None:
+        given = [key for key, value in step.extra_args.items() if value is not None]
+        raise ValueError(
+            f"`watch` has `loss_name={name!r}`, but the extra arguments of `update` "
+            f"are {given}. Call `update(..., {name}=loss)`, or change `loss_name`."
+        )
+    return loss
+
+
 @jax.jit
 def _ratios(norms: ExtendedFloat, weights: ExtendedFloat, most: float) -> jax.Array:
     """Weights of zero give `most`, and a norm of zero gives 0."""
@@ -77,26 +94,34 @@ def _remember(
     whole: jax.Array,
     layers: jax.Array,
     columns: jax.Array,
+    loss: jax.Array | None,
 ) -> History:
     recent = history["recent"]
     norms = jnp.concatenate([whole[None], jnp.pad(layers, (0, 1))[columns]])
     norms = norms.astype(recent.dtype)
     usual = _incidents.usual_norms(history["levels"])
     severity, levels = _incidents.follow(history["levels"], norms)
-    incidents = _incidents.record(history["incidents"], step, severity, norms, usual)
-    return {
-        "recent": recent.at[step % len(recent)].set(_incidents.stored(norms)),
-        "histogram": _histogram.add(history["histogram"], norms[0]),
+    first = {"norms": _incidents.stored(norms), "usual": usual}
+    new = {
+        "recent": recent.at[step % len(recent)].set(first["norms"]),
+        "histogram": _incidents.count_norm(history["histogram"], norms[0]),
         "levels": levels,
-        "incidents": jax.tree.map(_incidents.stored, incidents),
     }
+    if loss is not None:
+        severity, new["loss"] = _incidents.follow_loss(
+            history["loss"], step, loss, severity
+        )
+    incidents = _incidents.record(history["incidents"], step, severity, first, {})
+    # A stored state may still hold NaN.
+    return new | {"incidents": jax.tree.map(_incidents.stored, incidents)}
 
 
 @explain_options
 def watch(
     *,
     stacks: Stacks = None,
-    weights: bool = False,
+    weights: bool | Literal["norms"] = False,
+    loss_name: str | None = None,
     window: int | None = None,
     keep: int | None = None,
     mask: Mask = None,
@@ -116,6 +141,9 @@ def watch(
     Args:
         weights: Whether to add `ratio/<path>` to the metrics: a layer's norm over that
             of its weights. That reads the weights, so `update` needs `params`.
+            "norms" also adds `weight_norm/<path>`.
+        loss_name: The extra argument of `update` that holds the loss, such as "value".
+            A loss that stands out or is not finite is then an incident too.
         window: For how many steps to keep each layer's norm. `None` means 128.
         keep: How many incidents to keep, the worst first. `None` means 16.
 
@@ -126,10 +154,13 @@ def watch(
         >>> print(oc.metrics(state)["watch/leaf_norm/body"])
         5.0
     """
-    check_choice("weights", weights, [True, False])
+    check_choice("weights", weights, [True, False, "norms"])
+    if loss_name is not None:
+        check_name("loss_name", loss_name)
     length = check_length("window", window, default=128)
     kept = check_length("keep", keep, default=16)
-    tables = ("leaf_norm", "ratio") if weights else ("leaf_norm",)
+    of_weights = {False: (), True: ("ratio",), "norms": ("ratio", "weight_norm")}
+    tables = ("leaf_norm", *of_weights[weights])
     recorder = Recorder(
         name, True, ("norm",), ("nonfinite_steps",), (), tables
     ).checked()
@@ -139,10 +170,14 @@ def watch(
         dtype = sum_dtype(params.values)
         history = {
             "recent": jnp.zeros((length, count), dtype),
-            "histogram": _histogram.init_histogram(dtype),
+            "histogram": _incidents.init_histogram(dtype),
             "levels": _incidents.init_levels(count, dtype),
-            "incidents": _incidents.init_incidents(kept, count, dtype),
+            "incidents": _incidents.init_incidents(
+                kept, dtype, norms=(count,), usual=(count,)
+            ),
         }
+        if loss_name:
+            history["loss"] = _incidents.init_losses(length, kept, dtype)
         return {"watch": history}
 
     def advance(step: Step) -> Outcome:
@@ -155,16 +190,27 @@ def watch(
             (norms_of(global_group(step.leaves)), norms_of(layers))
         )
         columns = _columns(layers, table)
+        loss = _required_loss(step, loss_name) if loss_name else None
         seen = _remember(
-            history["watch"], count, whole.saturated(), norms.saturated(), columns
+            history["watch"], count, whole.saturated(), norms.saturated(), columns, loss
         )
 
         def metrics() -> dict[str, Any]:
-            values = {"norm": whole.to_float(), "nonfinite_steps": ~whole.is_finite}
+            is_finite = (
+                whole.is_finite
+                if loss is None
+                else whole.is_finite & jnp.isfinite(loss)
+            )
+            values: dict[str, Any] = {
+                "norm": whole.to_float(),
+                "nonfinite_steps": ~is_finite,
+            }
             if weights:
                 sizes = step.of_weights(layers).measure()
                 ratios = _ratios(norms, sizes, unlimited(norms.dtype))
-                return values | {"ratio": by_leaf(layers, ratios)}
+                values["ratio"] = by_leaf(layers, ratios)
+                if weights == "norms":
+                    values["weight_norm"] = by_leaf(layers, sizes.to_float())
             return values
 
         # Later transformations find the norms with the copies. Sparse leaves stay so.
@@ -182,5 +228,5 @@ def watch(
         recorder,
         init_history=init_history,
         check_params=_check_distinct,
-        reads_weights=weights,
+        reads_weights=bool(weights),
     )

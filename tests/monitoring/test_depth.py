@@ -38,6 +38,17 @@ def test_a_stack_keeps_its_index_and_an_unknown_ratio_is_left_out():
         assert table(state, name, 2) == pytest.approx(table(state, name, None), 1e-6)
 
 
+def test_a_block_s_ratio_is_that_of_its_norms():
+    grads = GRADIENT | {"value": np.float32(0)}
+    params = PARAMS | {"head": 0 * PARAMS["head"], "value": np.float32(0)}
+    _, state = step(oc.watch(stacks=STACKS, weights="norms"), grads, params)
+    norms, weights = block_norms(grads), block_norms(params)
+    ratios = {k: norms[k] / weights[k] for k in norms if "blocks" in k}
+    ratios |= {"head": np.inf, "value": 0}
+    assert table(state, "weight_norm") == pytest.approx(weights, 1e-5)
+    assert table(state, "ratio") == pytest.approx(ratios, 1e-5)
+
+
 @pytest.mark.parametrize("ord", [1, 2, np.inf, 3])
 def test_a_clipper_s_blocks_are_in_its_own_norm_or_nan(ord):
     grads = {"a": {"x": array(1, -2), "y": array(3)}, "b": array(4, 1)}

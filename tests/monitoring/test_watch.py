@@ -35,13 +35,16 @@ def test_outside_jit_the_leaves_are_the_same_objects():
     assert figures(state)["norm"] == 13
 
 
-def test_the_metrics_are_the_norms_and_their_ratios_to_the_weights():
+@pytest.mark.parametrize("option", [True, "norms"])
+def test_the_metrics_are_the_norms_and_their_ratios_to_the_weights(option):
     grads = jax.tree.map(lambda x: x[1], GRADS)
-    _, state = step(oc.watch(stacks=STACKS, weights=True), grads, PARAMS)
+    _, state = step(oc.watch(stacks=STACKS, weights=option), grads, PARAMS)
     norms, weights = layer_norms(GRADS, 1), layer_norms(GRADS, 0)
     expected = {"norm": np.linalg.norm([*norms.values()]), "nonfinite_steps": 0}
     expected |= {f"leaf_norm/{path}": norms[path] for path in norms}
     expected |= {f"ratio/{path}": norms[path] / weights[path] for path in norms}
+    if option == "norms":
+        expected |= {f"weight_norm/{path}": weights[path] for path in norms}
     assert figures(state) == pytest.approx(expected, 1e-5)
 
 
@@ -98,17 +101,24 @@ def test_two_leaves_of_one_name_are_refused():
 
 
 def test_a_step_has_no_sort_branch_or_call_to_the_host():
-    tx = oc.watch(stacks=STACKS)
+    tx = oc.watch(stacks=STACKS, loss_name="value")
     state = tx.init(PARAMS)
     history = jax.tree.leaves(state.history)
-    program = jax.jit(tx.update).lower(PARAMS, state).as_text()
+    program = jax.jit(tx.update).lower(PARAMS, state, value=1.0).as_text()
     assert all("x".join(map(str, x.shape)) in program for x in history)
     assert not any(word in program for word in (".sort", ".while", "callback"))
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"window": 0}, {"keep": 0}, {"keep": 1.5}, {"weights": "yes"}, {"name": ""}],
+    [
+        {"window": 0},
+        {"keep": 0},
+        {"keep": 1.5},
+        {"weights": "yes"},
+        {"name": ""},
+        {"loss_name": True},
+    ],
     ids=str,
 )
 def test_a_bad_argument_is_named(options):
