@@ -119,7 +119,7 @@ def comparison(trace: Trace) -> Iterator[str]:
 def watched(trace: Trace) -> oc.Report:
     """The report of the recommended chain, with a window over the whole run."""
     guarded = oc.skip_bad_steps(oc.zclip())
-    tx = optax.chain(oc.watch(window=len(trace.step)), guarded)
+    tx = optax.chain(oc.watch(window=len(trace.step), loss_name="value"), guarded)
     return oc.report(replay(tx, trace)[0])
 
 
