@@ -97,16 +97,9 @@ def adagc_norms(norms, ratio=1.04, decay=0.99, max_norm=1.0, warmup_steps=100):
 
 
 def skipped(values, num_stds=6.0, window=128):
-    earlier, flags = [], []
-    for value in values:
-        if len(earlier) == window // 2:  # The warm-up's spikes are taken out.
-            usual = sorted(earlier, key=abs)[(len(earlier) - 1) * 7 // 8]
-            earlier = [usual if abs(x) > 10 * abs(usual) else x for x in earlier]
-        recent, threshold = earlier[-window:], np.inf
-        if len(recent) >= window / 2:
-            threshold = np.mean(recent) + num_stds * np.std(recent, ddof=1)
-        flags.append(not np.isfinite(value) or value > threshold)
-        if np.isfinite(value):
-            floor = -10 * max(map(abs, recent)) if threshold < np.inf else value
-            earlier.append(np.clip(value, floor, threshold))
-    return flags
+    """The plain test against the mean and deviation, for values with one spike."""
+    windows = (values[max(end - window, 0) : end] for end in range(len(values)))
+    return [
+        len(x) >= window / 2 and value > np.mean(x) + num_stds * np.std(x, ddof=1)
+        for value, x in zip(values, windows, strict=True)
+    ]

@@ -56,10 +56,10 @@ def test_outlier(
     capped = jnp.where((filled == first) & (first > 2), cleaned, capped)
 
     is_filled = jnp.arange(window) < filled
+    earlier = jnp.where(is_filled, capped, 0)
     # Relative to the largest value, no sum or square overflows.
-    unit = jnp.max(jnp.abs(capped), where=is_filled, initial=0)
-    unit = jnp.clip(unit, 2.0**-100, 2.0**100)
-    earlier = jnp.where(is_filled, capped / unit, 0)
+    unit = jnp.clip(jnp.abs(earlier).max(), 2.0**-100, 2.0**100)
+    earlier /= unit
     count = filled.astype(earlier.dtype)
     mean = earlier.sum() / jnp.maximum(count, 1)
     squares = jnp.sum((earlier - mean) ** 2, where=is_filled)
@@ -73,14 +73,14 @@ def test_outlier(
     streak = jnp.where(is_outlier, series["streak"] + 1, 0)
     # A plunge below zero would swell the deviation as much as a spike.
     floor = jnp.where(is_on, -SPIKE_RATIO * unit, value)
-    usual = {
-        "raw": raw,
-        "capped": push(capped, jnp.clip(value, floor, threshold)),
-        "filled": jnp.minimum(filled + 1, window),
-        "streak": streak,
-    }
+    capped = push(capped, jnp.clip(value, floor, threshold))
     # Half a window of outliers in a row is the new level.
-    restarted = {"raw": raw, "capped": raw, "filled": streak, "streak": 0}
-    new = optax.tree.where(streak >= window // 2, restarted, usual)
+    restarts = streak >= window // 2
+    new = {
+        "raw": raw,
+        "capped": jnp.where(restarts, raw, capped),
+        "filled": jnp.where(restarts, streak, jnp.minimum(filled + 1, window)),
+        "streak": jnp.where(restarts, 0, streak),
+    }
     new = optax.tree.where(usable, new, series)
     return is_outlier, jnp.minimum(threshold, most), new

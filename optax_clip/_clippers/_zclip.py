@@ -42,10 +42,11 @@ from optax_clip._tree._masks import Mask
 from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
 
-# After the warm-up, a spike adds this to the `length` of the pending run, and any other
-# norm takes off 1. So a run grows as long as over a quarter of the norms are spikes.
-# A run of norms that are far below the statistics counts down from zero instead.
-_SPIKE_WEIGHT = 3
+# A run of spikes grows for as long as over a quarter of the norms are spikes.
+_SPIKE_SCORE = 3
+# After this many low norms, the running statistics have forgotten the old level anyway.
+# A restart any sooner would cut the larger of two data sets that take turns.
+_LONGEST_FALL = 125
 
 
 def _init_history(params: FlatTree, leaves: list[Leaf]) -> History:
@@ -53,7 +54,7 @@ def _init_history(params: FlatTree, leaves: list[Leaf]) -> History:
         dtype = sum_dtype(params.values)
         return {"mean": jnp.zeros((), dtype), "std": jnp.zeros((), dtype)}
 
-    # `pending` gathers the raw norms of the warm-up, or of a run of outliers.
+    # `pending` is a run of raw norms. Once it is complete, it replaces `running`.
     return {
         "running": moments(),
         "pending": moments() | {"length": jnp.zeros((), jnp.int32)},
@@ -67,30 +68,59 @@ def _mix_std(std: jax.Array, keep: Any, deviation: jax.Array, add: Any) -> jax.A
     return unit * root(keep * (std / unit) ** 2 + add * (deviation / unit) ** 2, 2)
 
 
-def _gather(pending: History, norm: jax.Array, weight: jax.Array) -> History:
-    """Welford's update of a mean and a standard deviation, with spikes capped."""
-    mean, length = pending["mean"], pending["length"] + weight
+def _smooth(running: History, norm: jax.Array, alpha: jax.Array) -> History:
+    """The paper's moving mean and deviation."""
+    mean = running["mean"] + (1 - alpha) * (norm - running["mean"])
+    return {
+        "mean": mean,
+        "std": _mix_std(running["std"], alpha, norm - mean, 1 - alpha),
+    }
+
+
+def _gather(run: History, norm: jax.Array, score: jax.Array) -> History:
+    """Welford's update of a run, in which spikes are capped."""
+    length = run["length"] + score
+    share = score / length.astype(norm.dtype)
+    mean = jnp.where(run["length"] == 0, norm, run["mean"])
     # Either of the first two norms may be the spike.
-    is_early = abs(length) <= 2 * abs(weight)
-    mean = jnp.where(is_early, jnp.minimum(mean, SPIKE_RATIO * norm), mean)
-    norm = jnp.where(length != weight, jnp.minimum(norm, SPIKE_RATIO * mean), norm)
-    share, deviation = weight / length.astype(norm.dtype), norm - mean
+    mean = jnp.where(share >= 0.5, jnp.minimum(mean, SPIKE_RATIO * norm), mean)
+    deviation = jnp.minimum(norm, SPIKE_RATIO * mean) - mean
     return {
         "mean": mean + share * deviation,
-        "std": _mix_std(pending["std"], 1 - share, deviation, share * (1 - share)),
+        "std": _mix_std(run["std"], 1 - share, deviation, share * (1 - share)),
         "length": length,
     }
+
+
+def _advance(run: History, norm: jax.Array, score: jax.Array) -> History:
+    """The run after `norm`. Its `length` is the sum of its norms' scores.
+
+    | a run of    | each scores | any other norm |
+    |-------------|-------------|----------------|
+    | the warm-up | +1          |                |
+    | spikes      | +3          | takes off 1    |
+    | low norms   | -1          | ends the run   |
+
+    An ordinary norm scores 0, and joins no run.
+    """
+    ends_fall = (run["length"] < 0) & (score >= 0)
+    length = jnp.where(ends_fall, 0, run["length"])
+    joins = jnp.where(length > 0, score > 0, score != 0)
+    joined = _gather(run | {"length": length}, norm, jnp.where(joins, score, 1))
+    return where(joins, joined, run | {"length": jnp.maximum(length - 1, 0)})
 
 
 @jax.jit
 def _limit(
     history: History,
+    step: jax.Array,
     norm: jax.Array,
     max_norm: jax.Array,
     alpha: jax.Array,
     z_thresh: jax.Array,
     warmup_steps: jax.Array,
 ) -> tuple[jax.Array, History]:
+    """The limit for `norm`, and the new history."""
     mean, std = history["running"]["mean"], history["running"]["std"]
     alpha, z_thresh = alpha.astype(mean.dtype), z_thresh.astype(mean.dtype)
     norm, usable = observe(norm, mean.dtype)
@@ -100,25 +130,19 @@ def _limit(
     is_spike = is_warm & usable & (excess / spread > z_thresh)
     inverse_z = spread / jnp.where(is_spike, excess, 1)
     target = jnp.where(is_spike, mean + z_thresh**2 * inverse_z * std, norm)
-    new_mean = mean + (1 - alpha) * (target - mean)
-    new_std = _mix_std(std, alpha, target - new_mean, 1 - alpha)
-    running = where(is_warm, {"mean": new_mean, "std": new_std}, history["running"])
+    running = _smooth(history["running"], target, jnp.where(is_warm, alpha, 1))
 
-    pending, empty = history["pending"], optax.tree.zeros_like(history["pending"])
-    is_low = (norm < (mean + std) / SPIKE_RATIO) & (pending["length"] <= 0)
-    pending = where((pending["length"] < 0) & ~is_low, empty, pending)
-    weight = jnp.where(is_low, -1, jnp.where(is_warm, _SPIKE_WEIGHT, 1))
-    pending = where(
-        is_warm & ~is_spike & ~is_low,
-        pending | {"length": jnp.maximum(pending["length"] - 1, 0)},
-        _gather(pending, norm, weight),
-    )
-    length = pending["length"].astype(warmup_steps.dtype)
-    adopt = length >= jnp.where(is_warm, _SPIKE_WEIGHT * PATIENCE, warmup_steps)
-    adopt |= length <= -PATIENCE
-    running = where(adopt, {key: pending[key] for key in running}, running)
-    pending = where(adopt | (length == 0), empty, pending)
-    history = where(usable, {"running": running, "pending": pending}, history)
+    is_low = norm < mean / 2 + std / 2
+    score = jnp.where(is_spike, _SPIKE_SCORE, jnp.where(is_low, -1, 0))
+    run = _advance(history["pending"], norm, jnp.where(is_warm, score, 1))
+    length = run["length"]
+    has_risen = length >= jnp.where(is_warm, _SPIKE_SCORE * PATIENCE, warmup_steps)
+    # Early in training, a fall need only fill over half of the steps so far.
+    has_fallen = -2 * length > jnp.minimum(step, 2 * _LONGEST_FALL) + 1
+    is_complete = has_risen | has_fallen
+    running = where(is_complete, {key: run[key] for key in running}, running)
+    run["length"] = jnp.where(is_complete, 0, length)
+    history = where(usable, {"running": running, "pending": run}, history)
 
     # Rounding must not put the threshold below a norm that is no spike.
     threshold = jnp.maximum(mean + z_thresh * spread, jnp.where(usable, norm, 0))
@@ -145,8 +169,9 @@ def zclip(
     `mean + z_thresh**2 * std / z`. The statistics follow the norm after that
     adjustment. After 25 such steps in a row they restart from those raw norms, so the
     limit can always rise. They also restart, though later, if more than a quarter of
-    the steps keep being spikes. And they restart from 25 norms in a row that are below
-    a tenth of `mean + std`, so that large first gradients do not hide later spikes.
+    the steps keep being spikes. And they restart from norms in a row that are below
+    half of `mean + std`, once those outnumber all earlier steps, or 125. So large first
+    gradients do not hide later spikes.
 
     Args:
         alpha: The decay of the running mean and variance.
@@ -181,6 +206,7 @@ def zclip(
         settings = (as_float(x, step.dtype) for x in (alpha, z_thresh, warmup_steps))
         limit, history = _limit(
             step.state.history,
+            step.state.step,
             norm.saturated(),
             current_limit("max_norm", max_norm, step),
             *settings,

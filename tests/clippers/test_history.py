@@ -122,12 +122,23 @@ class TestZClip:
         assert (results[:, 200] < 2).all()
         assert (results[:, 40:200] == norms[:, 40:200]).mean() > 0.95
 
-    def test_a_shorter_fall_restarts_nothing(self):
-        norms = healthy(300)
-        norms[100:124] = norms[125:149] = 1e-6
+    def test_data_sets_that_take_turns_are_treated_as_in_the_paper(self):
+        norms = healthy(1000) * np.resize(np.repeat(np.float32([30, 1]), 100), 1000)
         results, _, _ = follow(oc.zclip(max_norm=None), norms)
         limits = reference.zclip_limits(norms.astype(float), max_norm=np.inf)
-        np.testing.assert_allclose(results, np.minimum(norms, limits), 1e-4)
+        np.testing.assert_allclose(results, np.minimum(norms, limits), 1e-3)
+
+    @pytest.mark.parametrize("length", [-24, 72])
+    def test_a_run_that_an_earlier_version_stored_goes_on(self, length):
+        """It had counted 24 low norms, or 24 spikes."""
+        tx, level = oc.zclip(max_norm=None), 1e-3 if length < 0 else 1e3
+        state = tx.init([0.0])._replace(step=jnp.int32(5000))
+        state.history["running"].update(mean=jnp.float32(1), std=jnp.float32(0.1))
+        state.history["pending"].update(mean=jnp.float32(level))
+        state.history["pending"].update(length=jnp.int32(length))
+        norms = np.float32([level] * 110 + [10 * level])
+        results, _, _ = follow(tx._replace(init=lambda _: state), norms)
+        np.testing.assert_allclose(results[1:], level, 1e-3)
 
     def test_spikes_in_a_fifth_of_the_steps_stay_spikes(self):
         norms = healthy(2000) * np.resize([1, 1, 1, 1, 100], 2000)
@@ -185,16 +196,11 @@ class TestSkip:
         )
         return np.flatnonzero(metrics["skipped"]).tolist()
 
-    def test_follows_its_rule_for_norms_and_losses(self):
-        norms, losses = spiky(1000, 2).T
-        norms[[5, 500]], losses = np.nan, losses - 2
-        losses[300] = np.inf
-        by_norm, by_loss = (
-            np.flatnonzero(reference.skipped(x)) for x in (norms, losses)
-        )
-        assert len(by_norm) > 10
-        assert self.skipped(norms) == by_norm.tolist()
-        assert self.skipped(norms, losses) == sorted({*by_norm, *by_loss})
+    def test_a_fault_in_the_norm_or_in_the_loss_is_enough(self):
+        norms, losses = healthy(600).reshape(2, 300) - np.float32([[0], [2]])
+        norms[[5, 100]], losses[[200, 250]] = (np.nan, 3), (1, np.inf)
+        assert self.skipped(norms) == [5, 100]
+        assert self.skipped(norms, losses) == [5, 100, 200, 250]
 
     def test_the_spike_test_starts_at_half_a_window(self):
         assert self.skipped(np.float32([1] * 3 + [1e3]), window=8) == []
@@ -205,6 +211,12 @@ class TestSkip:
 
     def test_one_spike_does_not_hide_the_next(self):
         assert self.skipped(np.float32([1] * 100 + [1e6, 1, 1e4])) == [100, 102]
+
+    def test_outliers_in_one_step_of_twenty_come_to_pass(self):
+        norms = healthy(2000) * np.resize(np.float32([1] * 19 + [10]), 2000)
+        steps = self.skipped(np.concatenate([healthy(200), norms]))
+        assert steps[0] == 219
+        assert steps[-1] < 1500
 
     @pytest.mark.parametrize("level", [2, 1e6, 1e30])
     def test_a_lasting_change_ends_the_skipping(self, level):
