@@ -136,7 +136,8 @@ def _limit(
     score = jnp.where(is_spike, _SPIKE_SCORE, jnp.where(is_low, -1, 0))
     run = _advance(history["pending"], norm, jnp.where(is_warm, score, 1))
     length = run["length"]
-    has_risen = length >= jnp.where(is_warm, _SPIKE_SCORE * PATIENCE, warmup_steps)
+    enough = jnp.where(is_warm, _SPIKE_SCORE * PATIENCE, warmup_steps)
+    has_risen = length.astype(enough.dtype) >= enough
     # Early in training, a fall need only fill over half of the steps so far.
     has_fallen = -2 * length > jnp.minimum(step, 2 * _LONGEST_FALL) + 1
     is_complete = has_risen | has_fallen
