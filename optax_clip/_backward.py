@@ -131,7 +131,8 @@ def _keeping_vmap_axes(
 ) -> Callable[..., Any]:
     """Under `grad` of `vmap`, the backward pass runs after the axis lost its name."""
     split = _shards.union(axes for leaf in leaves for axes in leaf.split)
-    sizes = [(a, jax.lax.axis_size(a)) for a in split if a not in _shards.manual_axes()]
+    of_mesh = jax.sharding.get_abstract_mesh().manual_axes
+    sizes = [(a, jax.lax.axis_size(a)) for a in split if a not in of_mesh]
 
     def within_axes(*args: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(backward, axis_env=sizes, return_shape=True)(
@@ -173,7 +174,8 @@ def _like(probe: jax.Array, norms: jax.Array) -> jax.Array:
         if axis not in _shards.varying_axes(probe):
             raise ValueError(
                 f"The norms vary over the manual axis {axis!r}, but `probe` does not. "
-                "Split it as `x` is split, or cast it with `jax.lax.pcast`."
+                "Split it as `x` is split, or cast it with `jax.lax.pcast` (in older "
+                "JAX, `pvary`)."
             )
     norms = _shards.reshard(norms, _shards.explicit_spec(probe))
     return jnp.zeros_like(probe) + norms.astype(probe.dtype)

@@ -1,7 +1,7 @@
 """All that differs between the versions of JAX that we support."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax.extend import core
@@ -27,6 +27,24 @@ def unreduced(aval: Any) -> frozenset[Hashable]:
     """The axes along which each device holds only a term of the value."""
     manual = aval.manual_axis_type.unreduced if _VERSION >= (0, 10) else ()
     return frozenset([*aval.sharding.spec.unreduced, *manual])
+
+
+def with_reduced(value: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """`value`, marked as `reduced` over these Explicit axes and no others."""
+    sharding = jax.typeof(value).sharding
+    sharding = sharding.update(spec=sharding.spec.update(reduced=axes))
+    if _VERSION >= (0, 9):
+        return jax.sharding.reshard(value, sharding)
+
+    def refuse(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "Differentiating through a `reduced` leaf needs JAX 0.9 or later. "
+            f"JAX {jax.__version__} would count its gradient once for each device."
+        )
+
+    mark = jax.custom_jvp(lambda x: jax.sharding.reshard(x, sharding))
+    mark.defjvp(refuse)
+    return mark(value)
 
 
 def cast_to_varying(value: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:

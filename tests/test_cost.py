@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import optax
 import pytest
 
 import optax_clip as oc
+from optax_clip._compat import inner_jaxprs
 from tests.helpers import TRANSFORMATIONS, each
 
 TREE = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(512, 512), (512,)] * 3]
@@ -63,7 +63,7 @@ def reads(tx):
     def count(jaxpr):
         total = 0
         for eqn in jaxpr.eqns:
-            inner = list(jax.extend.core.jaxprs_in_params(eqn.params))
+            inner = list(inner_jaxprs(eqn))
             is_choice = eqn.params.get("branches_platforms")
             total += sum(map(count, inner[-1:] if is_choice else inner))
             if eqn.primitive.name == "reduce_sum":

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, reshard
 from jax.sharding import PartitionSpec as P
 
 import optax_clip as oc
@@ -125,7 +125,7 @@ class TestReducedAndUnreduced:
     @each(ALL)
     def test_a_reduced_leaf_is_like_any_other(self, case):
         with jax.set_mesh(explicit_mesh()):
-            grads = [jax.reshard(x, P(reduced={"d"})) for x in (array(3, 4), array(0))]
+            grads = [reshard(x, P(reduced={"d"})) for x in (array(3, 4), array(0))]
             result, state = jax.jit(first_update(measuring(case)))(grads)
         assert_close(result, case.first_step(grads, grads))
         assert figures(state)["norm"] == 5
@@ -134,21 +134,23 @@ class TestReducedAndUnreduced:
     @each_function(but="clip_backward")
     def test_in_a_function(self, function, expected):
         with jax.set_mesh(explicit_mesh()):
-            rows = jax.reshard(ROWS, P(reduced={"d"}))
+            rows = reshard(ROWS, P(reduced={"d"}))
             assert_close(jax.jit(lambda x: function(x, 1.0))(rows), [expected])
 
     def test_reduced_weights_meet_a_sharded_batch(self):
-        def both(weights, rows):
-            whole = jax.grad(lambda w: jnp.sum(rows @ oc.clip_backward(w, 1.0)))(
-                weights
-            )
-            per_example, _ = oc.clipped_grad(jnp.dot, 1.0)(weights, rows)
-            return jax.reshard(whole, P()), per_example
+        @jax.jit
+        def whole(weights, rows):
+            grad = jax.grad(lambda w: jnp.sum(rows @ oc.clip_backward(w, 1.0)))
+            return reshard(grad(weights), P())
 
         with jax.set_mesh(explicit_mesh()):
-            weights = jax.reshard(array(1, 1), P(reduced={"d"}))
-            results = jax.jit(both)(weights, jax.device_put(ROWS, P("d")))
-        assert_close(results, [[0.6, 0.8], [1.2, 1.6]])
+            args = reshard(array(1, 1), P(reduced={"d"})), jax.device_put(ROWS, P("d"))
+            assert_close(jax.jit(oc.clipped_grad(jnp.dot, 1.0))(*args)[0], [[1.2, 1.6]])
+            if jax.__version_info__ >= (0, 9):
+                assert_close(whole(*args), [[0.6, 0.8]])
+            else:
+                with pytest.raises(NotImplementedError, match=r"needs JAX 0\.9"):
+                    whole(*args)
 
     @pytest.mark.parametrize(
         "call",
@@ -160,7 +162,7 @@ class TestReducedAndUnreduced:
         def product(x):
             return jnp.matmul(x.T, x, out_sharding=P(unreduced={"d"}))
 
-        remedy = r"leaf at the root is unreduced over 'd'.*`jax\.reshard`"
+        remedy = r"leaf at the root is unreduced over 'd'.*`jax\.sharding\.reshard`"
         with jax.set_mesh(explicit_mesh()), pytest.raises(ValueError, match=remedy):
             jax.jit(lambda x: call(product(x))).trace(jax.device_put(ROWS, P("d")))
 
@@ -218,6 +220,9 @@ class TestVmapWithANamedAxis:
         clip = functools.partial(oc.clip_backward, max_norm=1.0, specs=P("d"))
         grad = jax.grad(lambda x: jnp.vdot(jax.vmap(clip, axis_name="d")(x), ROWS))
         assert_close(jax.jit(grad)(ROWS), [ROWS / 125**0.5])
+        # An older `pmap` has no mesh, so its axis looks like that of a `vmap`.
+        grad = jax.pmap(jax.grad(lambda x, y: clip(x) @ y), axis_name="d")
+        assert_close(grad(ROWS, ROWS), [ROWS / 125**0.5])
 
 
 class TestAMaskThatSelectsNothing:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_clip._compat import with_reduced
+
 PyTree = Any
 Keys = tuple[Hashable, ...]
 Axes = tuple[int, ...]
@@ -203,18 +205,12 @@ def _reduced_axes(value: Any) -> frozenset[Any]:
     return jax.typeof(value).sharding.spec.reduced
 
 
-def _marked(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
-    sharding = jax.typeof(value).sharding
-    spec = sharding.spec.update(reduced=axes)
-    return jax.sharding.reshard(value, sharding.update(spec=spec))
-
-
 def without_reduced(value: Any) -> Any:
-    return _marked(value, frozenset()) if _reduced_axes(value) else value
+    return with_reduced(value, frozenset()) if _reduced_axes(value) else value
 
 
 def reduced_like(original: Any, value: Any) -> Any:
     """`value`, with the mark of `original` if it has the same dtype."""
     axes = _reduced_axes(original)
     is_alike = axes and isinstance(value, jax.Array) and value.dtype == original.dtype
-    return _marked(value, axes) if is_alike else value
+    return with_reduced(value, axes) if is_alike else value

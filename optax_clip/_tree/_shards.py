@@ -197,6 +197,7 @@ def check_reduced(path: str, value: jax.Array) -> None:
     if axes := union([_compat.unreduced(jax.typeof(value))]):
         raise ValueError(
             f"The leaf at {quote(path)} is unreduced over {axes[0]!r}, so each device "
-            "holds only a term of it. Sum the terms first, with `jax.reshard` to a "
-            "spec without `unreduced`, or with `jax.lax.psum` inside `shard_map`."
+            "holds only a term of it. Sum the terms first, with "
+            "`jax.sharding.reshard` to a spec without `unreduced`, or with "
+            "`jax.lax.psum` inside `shard_map`."
         )

@@ -125,6 +125,8 @@ def test_shard_map_without_check_vma(case):
 @each(CLIPPERS, "global", "agc")
 @pytest.mark.slow
 def test_partly_manual_mesh(case, kind):
+    if kind is EXPLICIT and jax.__version_info__ < (0, 10):
+        pytest.skip("this JAX cannot split a dimension over Manual and Explicit axes")
     mesh = make_mesh(kind)
     manual = dict.fromkeys(SPECS, P()) | {
         k: P("data") for k in ("both", "rows", "vector")
@@ -251,7 +253,7 @@ def test_clipped_fraction_counts_each_unit_once():
 
 
 @pytest.mark.xfail(
-    jax.__version__ == "0.10.0",
+    jax.__version_info__ <= (0, 10, 0),
     reason="this JAX cannot map `where(flag, 0, 1)` over an Explicit axis",
     strict=True,
 )

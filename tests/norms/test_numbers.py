@@ -63,6 +63,8 @@ def test_agrees_with_optax_where_optax_is_right(name, args):
 )
 def test_unitwise_norm_agrees_with_optax(shape):
     x = jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+    if len(shape) == 5 and optax.__version__ == "0.2.6":
+        pytest.skip("this Optax refuses rank 5")
     expected = jax.jit(optax.transforms.unitwise_norm)(x)
     chex.assert_trees_all_close(jax.jit(oc.unitwise_norm)(x), expected, rtol=1e-6)
 

@@ -1,5 +1,6 @@
 """The trees that `unit_axes` fits, and what it says when it cannot know."""
 
+import inspect
 import subprocess
 import sys
 from functools import partial
@@ -269,7 +270,8 @@ def test_nnx_trees_in_every_form():
 def test_nnx_shared_layer():
     conv = nnx_model(partial(nnx.Conv, 2, 2, 2, use_bias=False))
     model = nnx.Sequential(conv, conv)
-    state = nnx.state(model, graph=True)
+    has_modes = "graph" in inspect.signature(nnx.state).parameters
+    state = nnx.state(model, graph=True) if has_modes else nnx.state(model)
     assert located(oc.unit_axes(model), state) == {"layers/0/kernel": (0, 1)}
 
 
