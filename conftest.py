@@ -65,6 +65,17 @@ def backend(request):
     jax.clear_caches()
 
 
+def pytest_collection_modifyitems(items):
+    """Another platform's branch runs for one case of each kind, not the slow ones."""
+
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_native = params.get("backend") in (None, jax.default_backend())
+        return is_native or "case" not in params or not item.get_closest_marker("slow")
+
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_imports(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, oc=oc, optax=optax)

@@ -113,7 +113,7 @@ class Recorder(NamedTuple):
             entries[key] = table if params.values else jnp.zeros((0,), dtype)
         return {self.name: entries}
 
-    def check(self, record: Record) -> None:
+    def check(self, record: Record, leaves: Sequence[Leaf]) -> None:
         """Raises if `record` is another's, and warns if it is for another `stats`."""
         if self.stats and record and list(record) != [self.name]:
             difference = (
@@ -121,6 +121,14 @@ class Recorder(NamedTuple):
                 f"named {self.name!r}"
             )
             raise ValueError(foreign_state(self.name, difference))
+        table = (
+            record[self.name]["leaf_norm"] if self.keeps(record, "leaf_norm") else {}
+        )
+        for leaf in leaves if isinstance(table, Mapping) else ():
+            name = leaf_name(leaf.path)
+            if name in table and table[name].shape != leaf.stack_shape:
+                difference = f"it was made with other `stacks` for {name!r}"
+                raise ValueError(foreign_state(self.name, difference))
         keys = {*self.floats, *self.counters, *dict(self.integers), *self.tables}
         held = {key for entries in record.values() for key in entries}
         if differing := sorted(held ^ (keys if self.stats else set())):
@@ -143,18 +151,14 @@ class Recorder(NamedTuple):
                 entries[key] = jnp.where(values[key], optax.safe_increment(old), old)
             elif isinstance(old, Mapping):
                 entries[key] = {
-                    path: self._fitted(values[key].get(path), each, path)
+                    path: jnp.asarray(values[key][path], each.dtype)
+                    if path in values[key]
+                    else jnp.zeros_like(each)
                     for path, each in old.items()
                 }
             elif not isinstance(values[key], Mapping):
                 entries[key] = jnp.asarray(values[key], old.dtype)
         return jax.lax.stop_gradient({self.name: entries})
-
-    def _fitted(self, new: jax.Array | None, old: jax.Array, path: str) -> jax.Array:
-        if new is not None and new.shape != old.shape:
-            difference = f"it was made with other `stacks` for {path!r}"
-            raise ValueError(foreign_state(self.name, difference))
-        return jnp.zeros_like(old) if new is None else new.astype(old.dtype)
 
 
 for _state in (ClipState, SkipState):

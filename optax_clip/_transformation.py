@@ -155,7 +155,7 @@ def transformation(
         if is_own:
             fresh = jax.eval_shape(lambda: first_history(tree, leaves))
             check_history(name, state.history, fresh)
-            recorder.check(record)
+            recorder.check(record, leaves)
         if init_inner or (keeps_leaves and ord == 2):
             leaves = share_norms(leaves)
 

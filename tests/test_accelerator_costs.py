@@ -39,6 +39,15 @@ def test_slices_and_loops_are_counted_as_they_run(platform, work):
     assert cost(compiled, platform, loops=99) == Cost(work, 4, 9, 3)
 
 
+def test_an_asynchronous_fusion_costs_what_a_plain_one_does():
+    started = "((f32[4,100]), f32[1,100], u32[]) fusion-start("
+    compiled = types.SimpleNamespace(
+        as_text=lambda: PROGRAM.replace("f32[1,100]{1,0} fusion(", started),
+        memory_analysis=lambda: types.SimpleNamespace(temp_size_in_bytes=9),
+    )
+    assert cost(compiled, "gpu", loops=99).work == 2 * 400 + 3 * 2 * 20
+
+
 @pytest.mark.parametrize("field", ["work", "kernels", "temporaries", "collectives"])
 def test_each_budget_can_be_exceeded(field):
     theirs = Cost(work=100, kernels=100, temporaries=100, collectives=100)

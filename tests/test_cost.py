@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.interpreters.partial_eval import dce_jaxpr
 
 import optax_clip as oc
 from optax_clip._compat import inner_jaxprs
@@ -57,24 +58,39 @@ def test_the_recommended_recipe_copies_neither_gradient_nor_state(optimizer):
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES
 
 
+@fuses_well
+@pytest.mark.parametrize("shape", [(512, 512), (512, 8, 64)])
+def test_a_guard_around_agc_holds_no_second_gradient(shape):
+    tree = [jax.ShapeDtypeStruct(shape, jnp.float32)] * 3
+    tx = oc.skip_bad_steps(optax.chain(oc.adaptive_grad_clip(0.1, axis=0), NESTEROV))
+    temporaries = compile_step(tx, tree).memory_analysis().temp_size_in_bytes
+    assert temporaries <= 0.1 * TREE_BYTES
+
+
 def reads(tx):
-    """How many sums over a whole matrix a TPU is asked for."""
+    """How many sums over a whole matrix are asked for, and used."""
 
     def count(jaxpr):
         total = 0
         for eqn in jaxpr.eqns:
-            inner = list(inner_jaxprs(eqn))
-            is_choice = eqn.params.get("branches_platforms")
-            total += sum(map(count, inner[-1:] if is_choice else inner))
+            total += sum(map(count, inner_jaxprs(eqn)))
             if eqn.primitive.name == "reduce_sum":
-                total += eqn.invars[0].aval.shape == TREE[0].shape
+                total += eqn.invars[0].aval.size == TREE[0].size
         return total
 
     state = jax.eval_shape(tx.init, TREE)
-    return count(jax.make_jaxpr(tx.update)(TREE, state, TREE).jaxpr)
+    jaxpr = jax.make_jaxpr(tx.update)(TREE, state, TREE).jaxpr
+    return count(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
-def test_a_gradient_is_measured_once_however_many_ask():
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_on_a_gpu_agc_reads_gradient_and_weights_once(backend):
+    agc = oc.adaptive_grad_clip(0.1)
+    assert reads(optax.chain(oc.watch(), oc.skip_bad_steps(agc))) == reads(agc) == 6
+
+
+@pytest.mark.parametrize("backend", ["cuda", "tpu"], indirect=True)
+def test_a_gradient_is_measured_once_however_many_ask(backend):
     once = reads(oc.clip_by_global_norm(1.0))
     assert once > 0
     assert reads(recipe(NESTEROV)) == once

@@ -80,10 +80,11 @@ class _Program:
         """Operands and results. Of a buffer that is sliced, only the slice counts."""
         if kernel.opcode in ("slice", "dynamic-slice"):
             return 2 * kernel.size
-        if kernel.opcode != "fusion":
+        if kernel.opcode not in ("fusion", "fusion-start"):
             return kernel.size + sum(outer[name].size for name in kernel.operands)
         body = self.called(kernel)[0]
-        total = kernel.size
+        # An asynchronous one's own shape lists its operands too, so its root tells.
+        total = [*body.values()][-1].size
         users = collections.defaultdict(list)
         for name, each in body.items():
             for operand in each.operands:

@@ -53,6 +53,10 @@ def _guarded(stats: Any) -> Any:
     return oc.skip_bad_steps(optax.chain(oc.zclip(stats=stats), _ADAMW))
 
 
+def _guarded_agc() -> Any:
+    return oc.skip_bad_steps(optax.chain(oc.adaptive_grad_clip(0.01), _ADAMW))
+
+
 _GLOBAL = "optax-global"
 RIVALS = {
     "none": Rival(_before_adamw(optax.identity), _GLOBAL),
@@ -73,5 +77,15 @@ RIVALS = {
         lambda stacks: optax.chain(oc.watch(stacks=stacks), _guarded(True)),
         _GLOBAL,
         1.05,
+    ),
+    "stacked-agc": Rival(
+        lambda stacks: optax.chain(oc.adaptive_grad_clip(0.01, stacks=stacks), _ADAMW),
+        "optax-agc",
+    ),
+    "guarded-agc": Rival(lambda stacks: _guarded_agc(), "optax-agc", 1.03),
+    "watched-agc": Rival(
+        lambda stacks: optax.chain(oc.watch(stacks=stacks), _guarded_agc()),
+        "optax-agc",
+        1.03,
     ),
 }

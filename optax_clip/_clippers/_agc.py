@@ -132,5 +132,5 @@ def unitwise_norm(x: jax.Array, axis: Axis = None, *, specs: Specs = None) -> ja
     (units,) = leaf_groups(
         leaves, Units(axis, tree, whole_by_default=False).axes(leaves)
     )
-    (norms,) = units.per_leaf(units.measure().to_float())
+    ((norms,),) = units.per_leaf(units.measure().to_float()[None])
     return norms + jnp.zeros_like(leaves[0].value, norms.dtype)

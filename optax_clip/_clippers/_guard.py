@@ -22,8 +22,9 @@ from optax_clip._arguments import (
 )
 from optax_clip._clippers._outliers import init_series, test_outlier
 from optax_clip._clippers._rollback import update_unless
+from optax_clip._norms._backend import computed_once
 from optax_clip._norms._groups import global_group
-from optax_clip._norms._sharing import norms_of, zero_leaves_if
+from optax_clip._norms._sharing import norms_of, zero_if, zero_leaves_if
 from optax_clip._state import (
     ClipState,
     History,
@@ -101,21 +102,23 @@ def _warn_if_misnamed(name: str, extra_args: dict[str, Any]) -> None:
         )
 
 
-def _zero_if(skip: jax.Array, tree: PyTree) -> PyTree:
+def _zero_tree_if(skip: jax.Array, tree: PyTree) -> PyTree:
     def zero(leaf: jax.Array) -> jax.Array:
-        plain = without_reduced(leaf)
-        return reduced_like(leaf, jnp.where(skip, jnp.zeros_like(plain), plain))
+        return reduced_like(leaf, zero_if(skip, without_reduced(leaf)))
 
     return jax.tree.map(lambda x: zero(x) if is_inexact(x) else x, tree)
 
 
 def _zero_gradient_if(skip: jax.Array, step: Step) -> PyTree:
     """What the optimizer is given. Clippers in it find the norms that are on file."""
-    values = dict(enumerate(_zero_if(skip, step.tree.values)))
-    for leaf in zero_leaves_if(skip, step.leaves):
-        if is_inexact(step.tree.values[leaf.position]):
-            values[leaf.position] = leaf.value
-    return step.tree.rebuild(values)
+    watched = {x.position: x.value for x in zero_leaves_if(skip, step.leaves)}
+    return step.tree.rebuild(
+        {
+            i: watched[i] if i in watched else _zero_tree_if(skip, value)
+            for i, value in enumerate(step.tree.values)
+            if is_inexact(value)
+        }
+    )
 
 
 def _clip_states(state: optax.OptState) -> list[ClipState]:
@@ -266,6 +269,7 @@ def skip_bad_steps(
             *(norm.is_outlier, loss.is_outlier),
         ]
         is_bad = functools.reduce(jnp.logical_or, causes)
+        is_bad = computed_once(is_bad.astype(dtype)) > 0
         given = _zero_gradient_if(is_bad, step)
 
         def update() -> tuple[PyTree, PyTree, Any]:
@@ -282,7 +286,7 @@ def skip_bad_steps(
             return values
 
         history = {"norms": norm.series, "losses": loss.series}
-        return Outcome(_zero_if(skip, updates), history, metrics, new)
+        return Outcome(_zero_tree_if(skip, updates), history, metrics, new)
 
     return transformation(
         advance,

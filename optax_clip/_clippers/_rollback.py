@@ -70,7 +70,7 @@ def update_unless(
         if variable is veto:
             skip |= value
         if variable in replaces:
-            return jnp.where(skip, replaces[variable], value)
+            return jax.lax.select(skip, replaces[variable], value)
         return value
 
     def apply(eqn: core.JaxprEqn, values: list[Any]) -> list[Any]:

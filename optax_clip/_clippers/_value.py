@@ -83,13 +83,15 @@ def _clamp_magnitude(value: jax.Array, limit: jax.Array) -> _Clamped:
     magnitude, limits = ExtendedFloat.of(jnp.abs(halved), 1), ExtendedFloat.of(limit)
     is_over = magnitude > limits
     factor = clip_factor(magnitude, limits, is_over).where(~jnp.isnan(limit), math.nan)
-    return multiply(jax.lax.complex(real, imag), jnp.stack(factor.factors())), is_over
+    return multiply(jax.lax.complex(real, imag), factor.factors()), is_over
 
 
 @jax.jit
 def _summarize(
     leaves: list[Leaf], clipped: list[jax.Array], over: list[jax.Array]
 ) -> Summary:
+    if not leaves:
+        return Summary.of_nothing()
     leaves, clipped = jax.lax.stop_gradient((leaves, clipped))
     groups = global_group(leaves)
     before = groups.measure()

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 
 # From this size on, XLA's CPU backend reduces with a ready-made kernel.
 _LARGE = 4096
+# Sums along an axis of this length are few, beside the values.
+_LONG = 64
 MOST_JOINED = 1024
 """The time to compile a concatenation grows faster than its number of operands."""
 
@@ -30,7 +32,20 @@ def has_bulky_norms(value: jax.Array, axes: Sequence[int]) -> bool:
     """Whether copying a leaf's norms next to others is like copying the leaf."""
     if jax.export.is_symbolic_dim(value.size):
         return False
-    return value.size > 2**18 and math.prod(value.shape[axis] for axis in axes) < 64
+    return value.size > 2**18 and math.prod(value.shape[axis] for axis in axes) < _LONG
+
+
+def may_be_transposed(value: jax.Array) -> bool:
+    """The backward pass leaves the gradients of attention's projections so."""
+    return value.ndim == 3 and not is_small(value)
+
+
+def presum_axis(value: jax.Array, axes: Sequence[int]) -> int | None:
+    """The one of `axes` that units most likely span: the longest before the last."""
+    if jax.export.is_symbolic_dim(value.size) or is_small(value):
+        return None
+    long = [a for a in axes if a < value.ndim - 1 and value.shape[a] >= _LONG]
+    return max(long, key=value.shape.__getitem__, default=None)
 
 
 def max_exponent(dtype: Any) -> Any:
@@ -53,7 +68,7 @@ def _cap(dtype: Any) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp * 3 // 4)
 
 
-def _paired(powers: _Powers, value: jax.Array, scale: Any, _: bool) -> jax.Array:
+def paired(powers: _Powers, value: jax.Array, scale: Any, _: bool) -> jax.Array:
     # As one complex sum, the two share every kernel. As two sums of columns, a GPU
     # would store the terms of the scaled one. XLA makes the sum of a broadcast a
     # complex product, in which an inf in one half would spoil the other: hence the cap.
@@ -75,9 +90,22 @@ def _flattened(powers: _Powers, value: jax.Array, scale: Any, whole: bool) -> ja
     return _isolated(powers, value.ravel() if whole else value, scale, whole)
 
 
+def _as_laid_out(
+    powers: _Powers, value: jax.Array, scale: Any, whole: bool
+) -> jax.Array:
+    # A barrier would copy a transposed gradient. Here the scale becomes the leaf's own
+    # by depending on one value, in a way that changes no sum.
+    if jnp.finfo(value.dtype).bits < 32:
+        return _isolated(powers, value, scale, whole)
+    if scale is not None:
+        corner = value[(slice(1),) * value.ndim]
+        scale = jnp.where(jnp.isnan(corner).any(), jnp.nan, scale)
+    return powers(value, scale)
+
+
 def prefers_stacking(method: Method) -> bool:
     """A CPU compiles a copy of many leaves faster than a sum that reads them all."""
-    return method in (_isolated, _flattened)
+    return method in (_isolated, _flattened, _as_laid_out)
 
 
 def plain_and_scaled(
@@ -86,24 +114,26 @@ def plain_and_scaled(
     ord: float,
     *,
     is_local: bool,
-    has_units: bool,
+    has_columns: bool,
+    may_be_transposed: bool,
 ) -> jax.Array:
     """Stacks what `reduce` gives without `scale` and with it."""
 
     def separately(scale: jax.Array) -> jax.Array:
         return jnp.stack([reduce(each, directly) for each in (None, scale)])
 
-    def paired(scale: jax.Array) -> jax.Array:
-        sums = reduce(scale, _paired)
+    def together(scale: jax.Array) -> jax.Array:
+        sums = reduce(scale, paired)
         plain = jnp.where(sums.real < _cap(scale.dtype), sums.real, jnp.inf)
         return jnp.stack([plain, sums.imag])
 
     # A CPU takes a second pass for the second sum, but branches for free. On a mesh
-    # the branch would hold a second all-reduce.
+    # the branch would hold a second all-reduce, and it would copy what is transposed.
     def on_cpu(scale: jax.Array) -> jax.Array:
-        if not is_local:
+        if may_be_transposed or not is_local:
+            method = _as_laid_out if is_local else _isolated
             one = _hidden_one(scale.dtype)
-            return jnp.stack([reduce(each, _isolated) / one for each in (None, scale)])
+            return jnp.stack([reduce(each, method) / one for each in (None, scale)])
         plain = reduce(None, _flattened)
         scaled = jax.lax.cond(
             jnp.isfinite(plain).all(),
@@ -114,8 +144,8 @@ def plain_and_scaled(
         return jnp.stack([plain, scaled])
 
     # Complex sums share no all-reduce with real ones, and on a TPU none at all.
-    pairs = ord != math.inf and (has_units or is_local)
-    on_gpus = dict.fromkeys(("cuda", "rocm") * pairs, paired)
+    pairs = ord != math.inf and (has_columns or is_local)
+    on_gpus = dict.fromkeys(("cuda", "rocm") * pairs, together)
     # XLA may fold the square of a constant scale, to zero.
     scale = jax.lax.optimization_barrier(scale)
     return jax.lax.platform_dependent(scale, cpu=on_cpu, **on_gpus, default=separately)
@@ -125,33 +155,34 @@ def _hidden_one(dtype: Any) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.ones((), dtype))
 
 
-def _split_at_hidden_offsets(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-    """`lax.split` with one kernel to compile for each size, not for each piece."""
-    offset, one, pieces = jnp.uint32(0), _hidden_one(jnp.uint32), []
-    for size in sizes:
-        pieces.append(jax.lax.dynamic_slice_in_dim(array, offset, size))
-        offset = jax.lax.div(offset + size, one)
-    return pieces
+def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """`lax.split` along axis 1."""
+
+    def on_cpu(rows: jax.Array) -> list[jax.Array]:
+        # Each slice at a constant offset would be a kernel to compile. At offsets that
+        # XLA cannot see, all slices of one size share a kernel.
+        offset, integer_one, pieces = jnp.uint32(0), _hidden_one(jnp.uint32), []
+        one = _hidden_one(rows.dtype)
+        rows = jax.lax.div(jax.lax.optimization_barrier(rows), one)
+        for size in sizes:
+            piece = jax.lax.dynamic_slice_in_dim(rows, offset, size, axis=1)
+            pieces.append(jax.lax.div(piece, one))
+            offset = jax.lax.div(offset + size, integer_one)
+        return pieces
+
+    def elsewhere(rows: jax.Array) -> list[jax.Array]:
+        return list(jax.lax.split(rows, sizes, axis=1))
+
+    return jax.lax.platform_dependent(rows, cpu=on_cpu, default=elsewhere)
 
 
-def distribute(
-    per_leaf: Callable[..., list[jax.Array]], factors: jax.Array, *, is_shared: bool
-) -> list[jax.Array]:
-    """Each leaf's factors, computed once and not in every kernel that reads them."""
-
-    def on_cpu(factors: jax.Array) -> list[jax.Array]:
-        one = _hidden_one(factors.dtype)
-        cut = jax.vmap(lambda row: per_leaf(row, _split_at_hidden_offsets))
-        pieces = cut(jax.lax.optimization_barrier(factors) / one)
-        return pieces if is_shared else [piece / one for piece in pieces]
-
-    def elsewhere(factors: jax.Array) -> list[jax.Array]:
-        # A GPU would compute a shared factor in many kernels. It hands out the others
-        # in fewer kernels if it can see where they come from.
-        shown = jax.lax.optimization_barrier(factors) if is_shared else factors
-        return jax.vmap(per_leaf)(shown)
-
-    return jax.lax.platform_dependent(factors, cpu=on_cpu, default=elsewhere)
+def computed_once(value: jax.Array) -> jax.Array:
+    """`value`, which XLA would otherwise compute in each kernel that reads it."""
+    return jax.lax.platform_dependent(
+        jax.lax.optimization_barrier(value),
+        cpu=lambda value: value / _hidden_one(value.dtype),
+        default=lambda value: value,
+    )
 
 
 def for_one_leaf(value: jax.Array, factors: jax.Array) -> jax.Array:

@@ -100,11 +100,11 @@ class ExtendedFloat:
         """
         beyond = max_exponent(self.dtype)
         # Zero may have any exponent, and must not scale a value up to inf first.
-        exponent = self.exponent * (self.mantissa != 0).astype(jnp.int32)
+        most = (beyond - 1) * (self.mantissa != 0).astype(jnp.int32)
         first = _clamp(
-            2 - beyond, exponent + (exponent < 0).astype(jnp.int32), beyond - 1
+            2 - beyond, self.exponent + (self.exponent < 0).astype(jnp.int32), most
         )
-        rest = self.mantissa * power_of_two(exponent - first, self.dtype)
+        rest = self.mantissa * power_of_two(self.exponent - first, self.dtype)
         return power_of_two(first, self.dtype), rest
 
     @jax.jit

@@ -25,6 +25,9 @@ from optax_clip._tree._shards import MeshAxes
 
 # Beyond this a p-norm is the maximum to within rounding, and the power may overflow.
 _LARGEST_FINITE_ORD = 1e8
+# Each wave is compiled on its own, so there are few, and a small model has one.
+_MOST_WAVES = 4
+_LEAST_VALUES_IN_WAVE = 2**23
 
 Member = tuple[Leaf, Axes]
 """A leaf, and the axes of it that are reduced."""
@@ -37,6 +40,13 @@ _pytree = functools.partial(
 def _likeness(member: Member) -> tuple[str, Axes]:
     leaf, axes = member
     return leaf.likeness, axes
+
+
+def _is_presummed(leaf: Leaf, axes: Axes) -> bool:
+    """Whether a sum over `axes` can go on from `leaf.presummed`."""
+    if leaf.presummed is None:
+        return False
+    return without(leaf.presummed.shape, axes) == without(leaf.value.shape, axes)
 
 
 def _runs(members: Sequence[Member]) -> list[list[Member]]:
@@ -99,19 +109,20 @@ class Groups:
         leaves = tuple(map(Leaf.with_value, self.leaves, values))
         return dataclasses.replace(self, leaves=leaves)
 
-    def unpack(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
+    def unpack(self, norms: jax.Array) -> list[jax.Array]:
         """Cuts an array with one entry for each group into the `shapes`."""
-        shapes = self.shapes
-        pieces = split(norms, list(map(math.prod, shapes)))
-        return list(map(jax.lax.reshape, pieces, shapes))
+        return list(map(jax.lax.reshape, self._cut(norms[None]), self.shapes))
 
-    def per_leaf(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
-        """The same, in shapes that broadcast against this device's leaves."""
-        pieces = map(self._own_part, self, self.unpack(norms, split))
-        return [
-            jax.lax.expand_dims(piece, axes) if piece.ndim else piece
-            for piece, axes in zip(pieces, self.axes, strict=True)
-        ]
+    def per_leaf(self, rows: jax.Array) -> list[jax.Array]:
+        """Cuts a stack of such arrays into stacks that broadcast against the leaves."""
+        pieces = []
+        for member, piece, shape in zip(
+            self, self._cut(rows), self.shapes, strict=True
+        ):
+            piece = self._own_part(member, piece.reshape(len(rows), *shape))
+            axes = [axis + 1 for axis in member[1]] if shape else []
+            pieces.append(jax.lax.expand_dims(piece, axes) if axes else piece)
+        return pieces
 
     def per_group(self, numbers: Sequence[Any]) -> jax.Array:
         """Gives each group the number of its leaf."""
@@ -124,12 +135,15 @@ class Groups:
     @functools.partial(jax.jit, static_argnames="ord")
     def sums(self, ord: float = 2.0) -> jax.Array:
         """The plain and the scaled sum of each group, over all devices."""
+        has_units = any(self.shapes) and not isinstance(self, Layers)
         sums = _backend.plain_and_scaled(
             functools.partial(self._reduce_here, self._runs(), ord),
             _sums.overflow_scale(self.dtype),
             ord,
             is_local=all(_shards.is_local(leaf.value) for leaf in self.leaves),
-            has_units=any(self.shapes) and not isinstance(self, Layers),
+            has_columns=has_units or any(_is_presummed(*member) for member in self),
+            may_be_transposed=not has_units
+            and any(_backend.may_be_transposed(leaf.value) for leaf in self.leaves),
         )
         return self._reduce_devices(ord, sums)
 
@@ -158,9 +172,12 @@ class Groups:
         # Higher powers overflow and underflow too soon for one fixed scale.
         peak = jax.lax.stop_gradient(self).measure(math.inf, is_tuned)
         unit = peak.where(peak.is_finite & (peak.mantissa > 0), 1)
-        values = [upcast(leaf.value, self.dtype) for leaf in self.leaves]
-        for factor in (ExtendedFloat.of(jnp.ones((), self.dtype)) / unit).factors():
-            values = list(map(jnp.multiply, values, self.per_leaf(factor)))
+        inverse = ExtendedFloat.of(jnp.ones((), self.dtype)) / unit
+        pieces = self.per_leaf(jnp.stack(inverse.factors()))
+        values = [
+            upcast(leaf.value, self.dtype) * first * second
+            for leaf, (first, second) in zip(self.leaves, pieces, strict=True)
+        ]
         total = self.with_values(values).total(ord)
         return unit * ExtendedFloat.of(_sums.root(total, ord))
 
@@ -172,8 +189,11 @@ class Groups:
         is_first: Callable[..., Any] = functools.cache(_shards.is_first_replica)
         parts = []
         for run, split in zip(runs, splits, strict=True):
-            (_, axes), values = run[0], [leaf.value for leaf, _ in run]
-            part = _sums.reduce_alike(values, scale, axes, ord, dtype, method)
+            (leaf, axes), values = run[0], [each.value for each, _ in run]
+            if method is _backend.paired and _is_presummed(leaf, axes):
+                part = jnp.sum(leaf.presummed, axes)  # type: ignore[arg-type]
+            else:
+                part = _sums.reduce_alike(values, scale, axes, ord, dtype, method)
             part = self._whole_part(run[0], part)
             # One all-reduce serves all leaves if only one replica of each speaks.
             if replicas := tuple(axis for axis in everywhere if axis not in split):
@@ -194,6 +214,10 @@ class Groups:
         """Joins the sums of the runs."""
         return jax.lax.concatenate([part.ravel() for part in parts], 0)
 
+    def _cut(self, rows: jax.Array) -> Sequence[jax.Array]:
+        """Each leaf's part of a stack of packed arrays."""
+        return _backend.split(rows, tuple(map(math.prod, self.shapes)))
+
     def _summed_over(self, member: Member) -> MeshAxes:
         """The named axes along which devices hold parts of one entry."""
         leaf, axes = member
@@ -204,7 +228,7 @@ class Groups:
         return own
 
     def _own_part(self, member: Member, whole: jax.Array) -> jax.Array:
-        """The inverse of `_whole_part`."""
+        """The inverse of `_whole_part`, for a stack of arrays."""
         return whole
 
 
@@ -229,15 +253,15 @@ class Layers(Groups):
 
     def _own_part(self, member: Member, whole: jax.Array) -> jax.Array:
         leaf, axes = member
-        return _shards.own_shard(whole, without(leaf.split, axes))
+        return _shards.own_shard(whole, ((), *without(leaf.split, axes)))
 
 
 @_pytree
 class Joint(Groups):
     """Each group reaches across all the leaves, so they all have the same norms."""
 
-    def unpack(self, norms: jax.Array, split: Any = None) -> list[jax.Array]:
-        return [norms] * len(self.leaves)
+    def _cut(self, rows: jax.Array) -> Sequence[jax.Array]:
+        return [rows] * len(self.leaves)
 
     def _runs(self) -> list[list[Member]]:
         return _runs(sorted(self, key=_likeness))
@@ -250,11 +274,11 @@ class Joint(Groups):
 class Stacked(Groups):
     """The leaves are alike, and each has a row of norms, which stays sharded."""
 
-    def unpack(self, norms: jax.Array, split: Any = jax.lax.split) -> list[jax.Array]:
-        return [row[0] for row in split(norms, [1] * len(self.leaves))]
-
     def per_group(self, numbers: Sequence[Any]) -> jax.Array:
         return jnp.asarray(numbers[0], self.dtype)
+
+    def _cut(self, rows: jax.Array) -> Sequence[jax.Array]:
+        return _backend.split(rows, (1,) * len(self.leaves))
 
     def _pack(self, parts: list[jax.Array], ord: float) -> jax.Array:
         has_rows = parts[0].ndim > len(self.shapes[0])
@@ -272,10 +296,34 @@ def layer_groups(leaves: Sequence[Leaf]) -> Layers:
     return Layers.of([(leaf, leaf.layer_axes) for leaf in leaves])
 
 
+def _waves(leaves: Sequence[Leaf]) -> list[int]:
+    """Numbers a few stretches of a large model, so that none waits for the others.
+
+    An array of norms keeps all its leaves alive until the backward pass has made the
+    last. Leaves that are small, or whose sums may cross devices, are in wave 0.
+    """
+
+    def size_in_wave(leaf: Leaf) -> int:
+        value = leaf.value
+        if jax.export.is_symbolic_dim(value.size) or _backend.is_small(value):
+            return 0
+        return value.size if _shards.is_local(value) and not any(leaf.split) else 0
+
+    sizes = list(map(size_in_wave, leaves))
+    length = max(sum(sizes) // _MOST_WAVES, _LEAST_VALUES_IN_WAVE)
+    if sum(sizes) <= length:
+        return [0] * len(leaves)
+    ends = itertools.accumulate(sizes)
+    return [
+        1 + (end - size) // length if size else 0
+        for size, end in zip(sizes, ends, strict=True)
+    ]
+
+
 def leaf_groups(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
     """Groups within each leaf, in as few arrays as need no norm to be gathered."""
     batches: dict[tuple[type[Groups], Hashable], list[Member]] = {}
-    for leaf, reduced in zip(leaves, axes, strict=True):
+    for leaf, reduced, wave in zip(leaves, axes, _waves(leaves), strict=True):
         kept = without(leaf.split, reduced)
         own = set(_shards.varying_axes(leaf.value)) - {*itertools.chain(*leaf.split)}
         if _backend.has_bulky_norms(leaf.value, reduced):
@@ -283,6 +331,6 @@ def leaf_groups(leaves: Sequence[Leaf], axes: Sequence[Axes]) -> list[Groups]:
         elif kept and not _shards.is_local(leaf.value):
             key = Stacked, (frozenset(own), leaf.likeness, reduced)
         else:
-            key = Groups, (frozenset(own), _shards.union(kept))
+            key = Groups, (frozenset(own), _shards.union(kept), wave)
         batches.setdefault(key, []).append((leaf, reduced))
     return [form.of(members) for (form, _), members in batches.items()]

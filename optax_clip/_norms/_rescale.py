@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_clip._arguments import Nonfinite, unlimited
-from optax_clip._norms._backend import distribute, to_bfloat16
+from optax_clip._norms._backend import computed_once, to_bfloat16
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, Joint, global_group
 from optax_clip._norms._sharing import norms_of
@@ -76,13 +76,14 @@ def clip_factor(
 
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def multiply(
-    value: jax.Array, factors: jax.Array, nonfinite: Nonfinite = "propagate"
+    value: jax.Array, factors: Iterable[jax.Array], nonfinite: Nonfinite = "propagate"
 ) -> jax.Array:
     """`value * factors[0] * factors[1]`, in the dtype of `value`.
 
     Plain multiplications fuse into the optimizer that follows, and 1 changes no bit.
     """
-    x, first, second = upcast(value, factors.dtype), factors[0], factors[1]
+    first, second = factors
+    x = upcast(value, first.dtype)
     if nonfinite == "zero":
         x, second = (jnp.where(jnp.isnan(second), 0, each) for each in (x, second))
     if jnp.iscomplexobj(x):
@@ -97,7 +98,10 @@ def multiply(
 @functools.partial(jax.jit, static_argnames="nonfinite")
 def _rescale(comparison: Comparison, nonfinite: Nonfinite) -> list[jax.Array]:
     groups, factors = comparison.groups, comparison.factors()
-    pieces = distribute(groups.per_leaf, factors, is_shared=isinstance(groups, Joint))
+    if isinstance(groups, Joint):
+        pieces: Sequence[Any] = [tuple(computed_once(factors))] * len(groups.leaves)
+    else:
+        pieces = groups.per_leaf(factors)
     return [
         multiply(leaf.value, piece, nonfinite)
         for leaf, piece in zip(groups.leaves, pieces, strict=True)
@@ -125,6 +129,10 @@ class Summary(NamedTuple):
     clipped_fraction: jax.Array
     is_nonfinite: jax.Array
 
+    @classmethod
+    def of_nothing(cls) -> "Summary":
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.bool(False))
+
 
 @functools.partial(jax.jit, static_argnames=["ord", "nonfinite"])
 def summarize(
@@ -132,7 +140,7 @@ def summarize(
 ) -> Summary:
     """The summary follows from the norms, with no pass over the tree."""
     if not any(each.norms.mantissa.size != 0 for each in comparisons):
-        return Summary(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.bool(False))
+        return Summary.of_nothing()
     norms, flags = [], []
     for each in jax.lax.stop_gradient(comparisons):
         over, bad = each.is_over, each.is_bad

@@ -14,10 +14,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_clip._norms._backend import Method, max_exponent, prefers_stacking
+from optax_clip._norms._backend import (
+    Method,
+    max_exponent,
+    paired,
+    prefers_stacking,
+    presum_axis,
+)
 from optax_clip._norms._extended import ExtendedFloat, power_of_two
 from optax_clip._tree._flat import Axes
-from optax_clip._tree._leaves import upcast
+from optax_clip._tree._leaves import Leaf, upcast
 
 
 def _shift(dtype: Any) -> Any:
@@ -80,6 +86,22 @@ def reduce_alike(
     over = None if len(axes) == values[0].ndim else axes
     terms = combine([method(powers, x, scale, over is None) for x in values], ord)
     return jnp.max(terms, over, initial=0) if ord == math.inf else jnp.sum(terms, over)
+
+
+@jax.jit
+def presums(leaves: Sequence[Leaf]) -> list[jax.Array | None]:
+    """What `Leaf.presummed` holds for each leaf, where that is worthwhile."""
+    scale = jax.lax.optimization_barrier(overflow_scale(jnp.float32))
+
+    def presum(leaf: Leaf) -> jax.Array | None:
+        axis = presum_axis(leaf.value, leaf.layer_axes)
+        if axis is None:
+            return None
+        sums = reduce_alike([leaf.value], scale, (axis,), 2.0, jnp.float32, paired)
+        # XLA would merge this sum into each that goes on from it.
+        return jax.lax.optimization_barrier(jax.lax.expand_dims(sums, [axis]))
+
+    return list(map(presum, leaves))
 
 
 def root(total: jax.Array, ord: float) -> jax.Array:

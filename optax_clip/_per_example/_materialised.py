@@ -56,7 +56,7 @@ def _clip_and_sum(
     comparisons = measure(select(tree).leaves)
     clipped = {}
     for each in comparisons:
-        pieces = jax.vmap(each.groups.per_leaf)(each.factors())
+        pieces = each.groups.per_leaf(each.factors())
         for leaf, factors in zip(each.groups.leaves, pieces, strict=True):
             value = upcast(leaf.value, dtype)
             # In JAX 0.10, the barrier there would cast them on a CPU alone.

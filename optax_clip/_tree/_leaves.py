@@ -35,7 +35,7 @@ from optax_clip._tree._shards import (
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["value"],
+    data_fields=["value", "presummed"],
     meta_fields=["split", "path", "position", "stack", "spec"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Leaf:
     """The axes along which it holds layers."""
     spec: Split = ()
     """Its entry in `specs`, with the axes that the compiler splits too."""
+    presummed: jax.Array | None = None
+    """Its squares summed along one axis, from which a GPU goes on to any norm."""
 
     @property
     def shape(self) -> Shape:
@@ -79,7 +81,7 @@ class Leaf:
         return f"{value.shape} {value.dtype} {sharding}"
 
     def with_value(self, value: jax.Array) -> "Leaf":
-        return dataclasses.replace(self, value=value)
+        return dataclasses.replace(self, value=value, presummed=None)
 
 
 def _role(path: str) -> str:

@@ -113,3 +113,24 @@ def test_agc_can_take_each_leaf_as_one_unit():
     want = reference.adaptive_grad_clip(*leaves, 0.3, axes=lambda _: None)
     tx = oc.adaptive_grad_clip(0.3, axis="leaf")
     assert_close(clipped(tx, grads, params), want)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "options", [{}, {"per_leaf": True}, {"stats": False}], ids=["whole", "leaf", "bare"]
+)
+def test_a_guard_skips_a_step_whose_limit_is_nan(options, wrap):
+    clipper = oc.clip_by_rule(lambda norm, _: (jnp.sqrt(9 - norm), None), **options)
+    optimizer = optax.chain(optax.trace(0.0), clipper, optax.trace(0.5))
+    tx = oc.skip_bad_steps(optimizer, stats="details")
+    update, good = wrap(tx.update), np.float32([3, 4])
+    _, before = update(good, tx.init(good))
+    result, after = update(2 * good, before)
+    np.testing.assert_array_equal(result, 0)
+    jax.tree.map(np.testing.assert_array_equal, after.inner_state, before.inner_state)
+    found = oc.metrics(after)
+    assert (found["skip_bad_steps/skipped_steps"], found["skip_bad_steps/reason"]) == (
+        1,
+        7,
+    )
+    np.testing.assert_allclose(update(good, after)[0], 1.5 * np.array([1.2, 1.6]), 1e-6)

@@ -110,6 +110,7 @@ def assert_unsplit(case, run):
 
 
 @each(DISTINCT)
+@pytest.mark.usefixtures("backend")
 def test_shard_map(case):
     run = mapped(case.build(specs=SPECS, stats=True), make_mesh())
     assert_unsplit(case, lambda grads: run(grads, PARAMS))
@@ -148,11 +149,13 @@ def check_jit(case, kind):
 
 
 @each(DISTINCT, *(name for name in DISTINCT if name not in VARIANTS), "columns_3")
+@pytest.mark.usefixtures("backend")
 def test_jit_with_explicit_sharding(case):
     check_jit(case, EXPLICIT)
 
 
 @each(EVERYTHING, "global", "global_inf", "rms", "agc", "adagc_warm")
+@pytest.mark.usefixtures("backend")
 def test_jit_with_auto_sharding(case):
     check_jit(case, AUTO)
 
@@ -184,6 +187,7 @@ def test_agc_keeps_the_gradients_sharding_when_the_weights_have_another():
 
 
 @each(EVERYTHING, "global", "rms", "agc", "skip_warm")
+@pytest.mark.usefixtures("backend")
 def test_pmap(case):
     grads, params = ([t["rows"], t["replica"]] for t in (GRADS, PARAMS))
     update = first_update(case.build(specs=[P("d"), P()]))
@@ -280,6 +284,7 @@ def test_each_device_may_clip_its_own_gradient():
 
 
 @pytest.mark.parametrize("specs", [P("d"), P(), None])
+@pytest.mark.usefixtures("backend")
 def test_all_devices_skip_together(specs):
     tx = oc.skip_bad_steps(optax.sgd(1.0), specs=specs)
     update = jax.pmap(lambda g, loss: tx.update(g, tx.init(g), value=loss)[0], "d")
@@ -299,6 +304,33 @@ def test_all_devices_raise_together(how):
     run.clear_cache()  # Or JAX keeps the failed call's token, and reports it at exit.
     result, _ = run(place(GRADS, mesh), PARAMS)
     assert_close(result, reference.clip_by_global_norm(jax.tree.leaves(GRADS), 1.0))
+
+
+def test_all_devices_raise_though_the_arguments_show_no_mesh():
+    tx, mesh = oc.clip_by_global_norm(1.0, nonfinite="raise"), make_mesh()
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), SPECS)
+    run = jax.jit(first_update(tx), in_shardings=(shardings,) * 2)
+    with pytest.raises(RuntimeError, match="gradient at 'both' is non-finite"):
+        jax.block_until_ready(run(spoiled(np.nan), PARAMS))
+    run.clear_cache()
+    expected = reference.clip_by_global_norm(jax.tree.leaves(GRADS), 1.0)
+    assert_close(run(GRADS, PARAMS)[0], expected)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("how", ["shard_map", AUTO, EXPLICIT])
+def test_large_sharded_units_under_a_guard(how):
+    rng, specs = np.random.default_rng(0), [P("data", "model"), P(None, "model"), P()]
+    grads, params = (
+        [rng.normal(0, size, (256, 128)).astype(np.float32) for _ in specs]
+        for size in (1, 2)
+    )
+    grads[0][-1, -1] = 1e30
+    tx = oc.skip_bad_steps(CLIPPERS["agc"].build(specs=specs), specs=specs)
+    mesh = make_mesh(AUTO if how == "shard_map" else how)
+    run = mapped(tx, mesh, specs) if how == "shard_map" else jax.jit(first_update(tx))
+    result, _ = run(place(grads, mesh, specs), place(params, mesh, specs))
+    assert_close(result, CLIPPERS["agc"].first_step(grads, params))
 
 
 @pytest.mark.parametrize(

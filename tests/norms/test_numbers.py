@@ -24,7 +24,7 @@ from tests.helpers import (
     step,
 )
 
-pytestmark = pytest.mark.usefixtures("full_compiler")
+pytestmark = pytest.mark.usefixtures("full_compiler", "backend")
 
 f16, bf16, f8, c64 = jnp.float16, jnp.bfloat16, jnp.float8_e4m3fn, jnp.complex64
 HALF = 0.5**0.5
@@ -236,6 +236,14 @@ class TestNonfinite:
         with pytest.raises(RuntimeError, match="weight at 'b' is non-finite"):
             jax.block_until_ready(update(good, None, bad))
         assert_same_bits(update(good, None, good)[0], good)
+
+    @each(CLIPPERS, "global", "clip", "agc")
+    def test_raise_leaves_nan_in_sight_if_its_error_is_lost(self, case, monkeypatch):
+        monkeypatch.setattr(jax.debug, "callback", lambda *args, **kwargs: None)
+        tx = case.build(nonfinite="raise", stats=True)
+        result, state = step(tx, array(np.nan, 1), array(1, 1))
+        assert np.isnan(result[0])
+        assert figures(state)["nonfinite_steps"] == 1
 
 
 class TestDerivatives:
