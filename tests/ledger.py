@@ -4,7 +4,9 @@
 `python -m tests.ledger FILE` fails if a skipped test passed in no other environment.
 """
 
+import collections
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -37,9 +39,10 @@ class Ledger:
 def pytest_addoption(parser):
     parser.addoption("--ledger", type=Path, required=True)
     parser.addoption(
-        "--remaining",
-        action="store_true",
-        help="leave out the tests that the ledger lists as passed",
+        "--repeat",
+        choices=["each", "skipped"],
+        help="of the tests that have passed, run only one case: of each function, or "
+        "of each that some environment skipped",
     )
 
 
@@ -47,18 +50,39 @@ def pytest_configure(config):
     config.pluginmanager.register(Ledger(config.getoption("--ledger")))
 
 
+def function_of(test):
+    return test.split("[")[0]
+
+
+def file_of(test):
+    return test.split("::")[0]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--remaining"):
-        passed = read(config.getoption("--ledger"), "passed")
-        config.hook.pytest_deselected(items=[x for x in items if x.nodeid in passed])
-        items[:] = [item for item in items if item.nodeid not in passed]
+    ledger, repeat = config.getoption("--ledger"), config.getoption("--repeat")
+    if not repeat:
+        return
+    passed = read(ledger, "passed")
+    skipped = set(map(function_of, read(ledger, "skipped")))
+    done = collections.defaultdict(list)
+    for item in items:
+        # The manual's pages are no cases of one thing, so each runs everywhere.
+        if item.nodeid in passed and file_of(item.nodeid) != "tests/test_docs.py":
+            done[function_of(item.nodeid)].append(item)
+    for function, cases in done.items():
+        if repeat == "each" or skipped & {function, file_of(function)}:
+            # Not always the first, which tends to be the simplest clipper.
+            del cases[zlib.crc32(function.encode()) % len(cases)]
+    left_out = {item for cases in done.values() for item in cases}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 if __name__ == "__main__":
     ledger = Path(sys.argv[1])
     passed = read(ledger, "passed")
-    files = {test.split("::")[0] for test in passed}
+    files = set(map(file_of, passed))
     if missed := sorted(read(ledger, "skipped") - passed - files):
         sys.exit("\n".join(["These tests passed in no environment:", *missed]))
     print(f"{len(passed)} tests passed, each in at least one environment.")

@@ -70,7 +70,8 @@ class NnxNet(nnx.Module):
     def __init__(self, axis, rngs):
         self.axis, self.head = axis, nnx.Linear(WIDTH, 2, use_bias=False, rngs=rngs)
         if axis is None:
-            self.blocks = nnx.List([NnxBlock(rngs) for _ in range(LAYERS)])
+            as_list = getattr(nnx, "List", list)  # Flax 0.11 takes a plain one.
+            self.blocks = as_list([NnxBlock(rngs) for _ in range(LAYERS)])
         else:
             make = nnx.vmap(lambda key: NnxBlock(nnx.Rngs(key)), out_axes=axis)
             self.blocks = make(jax.random.split(rngs(), LAYERS))
