@@ -1,10 +1,11 @@
-"""Times tracing and compiling on a mesh of four devices, beside Optax's."""
+"""Times tracing and compiling beside Optax's, on one device and on a mesh."""
 
 import argparse
 import functools
+import gc
 import re
-import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,17 +18,35 @@ from jax.sharding import PartitionSpec as P
 import optax_clip as oc
 from benchmarks.accelerators import chips
 
-# Each clipper is set beside Optax's of the same name, or else the nearest.
-_BASELINES = {
-    "clip": "clip",
-    "clip_by_global_norm": "clip_by_global_norm",
-    "zclip": "clip_by_global_norm",
-    "auto_clip": "clip_by_global_norm",
-    "clip_by_block_rms": "clip_by_block_rms",
-    "clip_by_leaf_norm": "clip_by_block_rms",
-    "adagc": "clip_by_block_rms",
-    "adaptive_grad_clip": "adaptive_grad_clip",
+_Build = Callable[[], optax.GradientTransformation]
+_ADAMW = optax.adamw(1e-3)
+
+
+def _clipped() -> optax.GradientTransformation:
+    return optax.chain(oc.clip_by_global_norm(1.0), _ADAMW)
+
+
+# In each race, the first is Optax's, by which the others are divided.
+_STEPS: dict[str, _Build] = {
+    "Optax's global clip": lambda: optax.chain(optax.clip_by_global_norm(1.0), _ADAMW),
+    "ours": _clipped,
+    "with a guard": lambda: oc.skip_bad_steps(_clipped()),
+    "with a watcher": lambda: optax.chain(oc.watch(), _clipped()),
+    "with both": lambda: optax.chain(oc.watch(), oc.skip_bad_steps(_clipped())),
 }
+_ALONE: list[dict[str, _Build]] = [
+    {
+        f"Optax's {name}": functools.partial(getattr(optax, name), 1.0),
+        name: functools.partial(getattr(oc, name), 1.0),
+        **{other.__name__: other for other in others},
+    }
+    for name, others in {
+        "clip": [],
+        "clip_by_global_norm": [oc.zclip, oc.auto_clip],
+        "clip_by_block_rms": [oc.adagc],
+        "adaptive_grad_clip": [],
+    }.items()
+]
 _LAYER = {
     "up": ((128, 512), P("data", "model")),
     "up_bias": ((512,), P("model")),
@@ -36,78 +55,78 @@ _LAYER = {
 }
 
 
-def _compile(library: Any, name: str, params: Any, whole: Any) -> tuple[float, int]:
-    """Seconds to compile clipping, SGD and applying it, and how often that gathers."""
-    limit = () if name in ("zclip", "auto_clip", "adagc") else (1.0,)
-    tx = optax.chain(getattr(library, name)(*limit), optax.sgd(0.1))
+def _compile(
+    build: _Build, params: Any, mesh: Mesh, applies: bool
+) -> tuple[float, int]:
+    """Processor seconds to trace and compile an update, and how often it gathers."""
+    tx = build()
     state = jax.eval_shape(tx.init, params)
-    state = jax.tree.map(lambda x: x.update(sharding=whole), state)
+    state = jax.tree.map(lambda x: x.update(sharding=NamedSharding(mesh, P())), state)
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return optax.apply_updates(params, updates) if applies else updates, state
 
     jax.clear_caches()
-    start = time.perf_counter()
+    gc.collect()
+    start = time.process_time()
     compiled = jax.jit(step).lower(params, state, params).compile()
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     gathers = r" (all-gather|all-to-all|collective-permute)(-start)?\("
     return seconds, len(re.findall(gathers, compiled.as_text() or ""))
+
+
+def _race(rivals: dict[str, _Build], mesh: Mesh, leaves: int, repeats: int) -> None:
+    """On one device the update is also applied."""
+    is_single = mesh.size == 1
+    layer = {
+        key: jax.ShapeDtypeStruct(
+            shape, jnp.float32, sharding=NamedSharding(mesh, spec)
+        )
+        for key, (shape, spec) in _LAYER.items()
+    }
+    params = [layer] * (leaves // len(layer))
+    _compile(optax.identity, layer, mesh, is_single)  # Starts the compiler.
+    rounds = [
+        [_compile(build, params, mesh, is_single) for build in rivals.values()]
+        for _ in range(repeats)
+    ]
+    times = np.median([[seconds for seconds, _ in each] for each in rounds], axis=0)
+    for name, seconds, (_, gathers) in zip(rivals, times, rounds[0], strict=True):
+        ratio = seconds / times[0]
+        cells = mesh.size, leaves, name, f"{seconds:.1f}", f"{ratio:.2f}", gathers
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.compiling", description=__doc__
     )
-    parser.add_argument("--leaves", nargs="+", type=int, default=[100, 1000])
-    parser.add_argument(
-        "--clippers", nargs="+", choices=_BASELINES, default=[*_BASELINES]
-    )
-    parser.add_argument("--axes", choices=["Auto", "Explicit"], default="Auto")
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--chip", choices=["cpu", "H100", "v5e"], default="cpu")
+    add = parser.add_argument
+    add("--leaves", nargs="*", type=int, default=[400], help="of a step with AdamW")
+    add("--sharded-leaves", nargs="*", type=int, default=[152], help="of a clipper")
+    add("--axes", choices=["Auto", "Explicit"], default="Auto")
+    add("--repeats", type=int, default=3)
+    add("--chip", choices=["cpu", "H100", "v5e"], default="cpu")
     args = parser.parse_args()
     if args.chip == "cpu":
-        jax.config.update("jax_num_cpu_devices", 4)
+        jax.config.update("jax_num_cpu_devices", 8)
         devices = jax.devices("cpu")
     else:
         chips.configure()
         devices = chips.devices(args.chip)
-    kinds = (getattr(AxisType, args.axes),) * 2
-    mesh = Mesh(np.reshape(devices, (2, 2)), ("data", "model"), kinds)
-    on_mesh = functools.partial(NamedSharding, mesh)
-    layer = {
-        key: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=on_mesh(spec))
-        for key, (shape, spec) in _LAYER.items()
-    }
-    _compile(optax, "clip", layer, on_mesh(P()))  # Starts the compiler.
+    names, kinds = ("data", "model"), (getattr(AxisType, args.axes),) * 2
+    single = Mesh(np.reshape(devices[:1], (1, 1)), names)
+    mesh = Mesh(np.reshape(devices, (2, -1)), names, kinds)
 
     print(f"JAX {jax.__version__}, {args.chip}, {args.axes} axes.\n")
-    print("| leaves | clipper | seconds | ÷ Optax | gathers |\n|--:|---|--:|--:|--:|")
-    for count in args.leaves:
-        params = [layer] * (count // len(layer))
-        for baseline in dict.fromkeys(_BASELINES[name] for name in args.clippers):
-            names = [name for name in args.clippers if _BASELINES[name] == baseline]
-            rivals = [(optax, baseline), *((oc, name) for name in names)]
-            rounds = [
-                [_compile(*rival, params, on_mesh(P())) for rival in rivals]
-                for _ in range(args.repeats)
-            ]
-            theirs, *ours = (
-                statistics.median(seconds for seconds, _ in results)
-                for results in zip(*rounds, strict=True)
-            )
-            for name, seconds, (_, gathers) in zip(
-                names, ours, rounds[0][1:], strict=True
-            ):
-                cells = (
-                    count,
-                    name,
-                    f"{seconds:.1f}",
-                    f"{seconds / theirs:.2f}",
-                    gathers,
-                )
-                print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    print("| devices | leaves | program | seconds | ÷ Optax | gathers |")
+    print("|--:|--:|---|--:|--:|--:|")
+    for leaves in args.leaves:
+        _race(_STEPS, single, leaves, args.repeats)
+    for leaves in args.sharded_leaves:
+        for rivals in _ALONE:
+            _race(rivals, mesh, leaves, args.repeats)
 
 
 if __name__ == "__main__":
