@@ -4,6 +4,7 @@ XLA's CPU backend fuses across optimization barriers, but it never repeats a div
 So dividing by a 1 that it cannot see is what makes it compute a value once.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -155,19 +156,27 @@ def _hidden_one(dtype: Any) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.ones((), dtype))
 
 
+@functools.partial(jax.jit, static_argnames="size", inline=True)
+def _next_piece(
+    rows: jax.Array, offset: jax.Array, size: int, ones: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """`size` columns from `offset` on, and the offset after them, each stored."""
+    piece = jax.lax.dynamic_slice_in_dim(rows, offset, size, axis=1)
+    return jax.lax.div(piece, ones[0]), jax.lax.div(offset + size, ones[1])
+
+
 def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """`lax.split` along axis 1."""
 
     def on_cpu(rows: jax.Array) -> list[jax.Array]:
         # Each slice at a constant offset would be a kernel to compile. At offsets that
         # XLA cannot see, all slices of one size share a kernel.
-        offset, integer_one, pieces = jnp.uint32(0), _hidden_one(jnp.uint32), []
-        one = _hidden_one(rows.dtype)
-        rows = jax.lax.div(jax.lax.optimization_barrier(rows), one)
+        ones = _hidden_one(rows.dtype), _hidden_one(jnp.uint32)
+        rows = jax.lax.div(jax.lax.optimization_barrier(rows), ones[0])
+        offset, pieces = jnp.uint32(0), []
         for size in sizes:
-            piece = jax.lax.dynamic_slice_in_dim(rows, offset, size, axis=1)
-            pieces.append(jax.lax.div(piece, one))
-            offset = jax.lax.div(offset + size, integer_one)
+            piece, offset = _next_piece(rows, offset, size, ones)
+            pieces.append(piece)
         return pieces
 
     def elsewhere(rows: jax.Array) -> list[jax.Array]:

@@ -212,7 +212,7 @@ class Groups:
 
     def _pack(self, parts: list[jax.Array], ord: float) -> jax.Array:
         """Joins the sums of the runs."""
-        return jax.lax.concatenate([part.ravel() for part in parts], 0)
+        return jax.lax.concatenate([jax.lax.reshape(x, [x.size]) for x in parts], 0)
 
     def _cut(self, rows: jax.Array) -> Sequence[jax.Array]:
         """Each leaf's part of a stack of packed arrays."""
