@@ -1,18 +1,15 @@
 """`migrate` keeps what belongs to the optimizer, and refuses what it cannot place."""
 
-import collections
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx, serialization
-from flax.training.train_state import TrainState
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -20,34 +17,11 @@ import optax_clip as oc
 from optax_clip._state import ClipState
 from tests import test_stability
 from tests.helpers import array, assert_same_bits
+from tests.migrate.helpers import like_orbax, through_orbax
 
 PARAMS = {"bias": array(1, 2), "kernel": array(3, 4)}
 ADAM = optax.scale_by_adam()
 SCHEDULE = optax.linear_schedule(1.0, 2.0, 10)
-
-
-def through_orbax(state, folder):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "checkpoint", state)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "checkpoint")
-
-
-def through_flax(state):
-    # Flax cannot store the `OrderedDict` of a named chain.
-    def is_named(node):
-        return isinstance(node, collections.OrderedDict)
-
-    def plain(x):
-        return jax.tree.map(plain, dict(x), is_leaf=is_named) if is_named(x) else x
-
-    state = jax.tree.map(plain, state, is_leaf=is_named)
-    return serialization.msgpack_restore(serialization.to_bytes(state))
-
-
-@pytest.fixture(params=["live", "flax"])
-def stored(request):
-    return through_flax if request.param == "flax" else lambda state: state
 
 
 def used(tx, params=PARAMS):
@@ -96,8 +70,10 @@ def test_an_unchanged_state_is_kept_whole(stored):
     assert_same_bits(oc.migrate(stored(saved), jax.eval_shape(tx.init, PARAMS)), saved)
 
 
-def test_the_released_checkpoint_is_kept_whole():
-    folder = test_stability.RELEASED / "states-1"
+@pytest.mark.parametrize(
+    "folder", sorted(test_stability.RELEASED.glob("states-*")), ids=lambda p: p.name
+)
+def test_a_released_checkpoint_is_kept_whole(folder):
     expected = test_stability.restore(folder)["states"]
     with ocp.StandardCheckpointer() as checkpointer:
         saved = checkpointer.restore(folder)["states"]
@@ -125,8 +101,129 @@ def test_history_and_step_outlast_a_change_of_stats(stats, stored):
 )
 def test_another_window_keeps_the_counts_but_no_part_of_the_history(build, stored):
     saved, fresh = used(build(window=4)), build(window=8).init(PARAMS)
-    expected = saved._replace(history=fresh.history)
-    assert_same_bits(oc.migrate(stored(saved), fresh), expected)
+    with pytest.warns(UserWarning, match="at the root loses history: .*`window`"):
+        state = oc.migrate(stored(saved), fresh)
+    assert_same_bits(state, saved._replace(history=fresh.history))
+
+
+BLOCKS = {"dec": jnp.ones((2, 3)), "enc": jnp.ones((2, 3))}
+ADAGC = functools.partial(oc.adagc, stats="leaves")
+RULE = functools.partial(oc.clip_by_rule, lambda norm, history: (None, history))
+OTHER_MEANINGS = {
+    "stacks": (ADAGC(stacks={"dec": 0}), ADAGC(stacks={"enc": 0}), "other layers"),
+    "rule_stacks": (
+        *(RULE(1.0, per_leaf=True, stacks={x: 0}, stats="leaves") for x in BLOCKS),
+        "other layers",
+    ),
+    "per_leaf": (RULE(jnp.ones(2)), RULE(1.0, per_leaf=True), "other layers"),
+    "mask": (*(oc.zclip(mask=x, stats="leaves") for x in BLOCKS), "other layers"),
+    "kind": (oc.zclip(name="a"), oc.auto_clip(name="a"), "no place"),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_MEANINGS)
+def test_a_history_that_means_something_else_starts_again(case, stored):
+    old, new, reason = OTHER_MEANINGS[case]
+    saved, fresh = used(old, BLOCKS), new.init(BLOCKS)
+    with pytest.warns(UserWarning, match=f"loses history: .*{reason}") as caught:
+        state = oc.migrate(stored(saved), fresh)
+    assert [each.filename for each in caught] == [__file__]
+    assert_same_bits(state[:2], (saved.step, fresh.history))
+
+
+def test_levels_by_leaf_outlast_a_smaller_mask(stored):
+    saved = used(ADAGC(), BLOCKS)
+    state = oc.migrate(stored(saved), ADAGC(mask="dec").init(BLOCKS))
+    assert_same_bits(state.history, saved.history)
+
+
+def test_a_change_of_stacks_that_no_state_shows_needs_a_new_name():
+    saved = used(oc.adagc(stacks={"dec": 0}), BLOCKS)
+    assert_same_bits(oc.migrate(saved, oc.adagc(stacks={"enc": 0}).init(BLOCKS)), saved)
+    fresh = oc.adagc(stacks={"enc": 0}, name="encoder").init(BLOCKS)
+    assert_same_bits(oc.migrate(saved, fresh), fresh)
+
+
+def test_a_schedule_without_a_name_goes_on_unless_it_is_removed_first(stored):
+    old, new = oc.clip(SCHEDULE), oc.clip_by_global_norm(SCHEDULE, stats=False)
+    saved, fresh = used(with_adam(old)), with_adam(new).init(PARAMS)
+    assert_same_bits(oc.migrate(stored(saved), fresh), saved)
+    without = oc.migrate(stored(saved), ADAM.init(PARAMS))
+    assert_same_bits(oc.migrate(without, fresh), (fresh[0], saved[1]))
+
+
+def test_a_clipper_that_moves_and_gains_a_name_is_kept_in_two_calls(stored):
+    saved = used(with_adam(oc.zclip(stats=False)))
+    fresh = optax.chain(ADAM, oc.zclip()).init(PARAMS)
+    with pytest.warns(
+        UserWarning, match="'zclip' at 1 starts afresh. It may continue 0"
+    ):
+        assert_same_bits(oc.migrate(stored(saved), fresh), (saved[1], fresh[1]))
+    named = oc.migrate(stored(saved), with_adam(oc.zclip()).init(PARAMS))
+    assert_same_bits(oc.migrate(named, fresh)[1][:2], saved[0][:2])
+
+
+def test_an_injected_limit_goes_only_to_the_same_clipper(stored):
+    def injected(factory):
+        return optax.inject_hyperparams(factory)(max_norm=0.5)
+
+    ours = injected(oc.clip_by_global_norm).init(PARAMS)
+    theirs = used(injected(optax.clip_by_global_norm))
+    assert_same_bits(oc.migrate(stored(theirs), ours).hyperparams, theirs.hyperparams)
+    other = used(injected(oc.clip_by_leaf_norm))
+    assert_same_bits(oc.migrate(stored(other), ours), ours)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [oc.zclip(), oc.skip_bad_steps(optax.sgd(1.0)), oc.watch(), ADAM],
+    ids=["zclip", "guard", "watch", "adam"],
+)
+def test_a_device_axis_is_refused_with_the_remedy(tx, stored):
+    plain = used(tx)
+    copies = jax.tree.map(lambda x: np.stack([x, x]), plain)
+    for saved, fresh in ((copies, plain), (plain, copies)):
+        with pytest.raises(ValueError, match=r"`pmap`.*lambda x: x\[0\]"):
+            oc.migrate(stored(saved), fresh)
+
+
+def test_a_widened_history_is_carried_over_or_refused_with_the_remedy(stored):
+    saved, fresh = used(oc.zclip()), oc.zclip().init(PARAMS)
+    wide = jax.tree.map(lambda x: np.asarray(x, np.float64), saved)
+    assert_same_bits(oc.migrate(stored(wide), fresh), saved)
+    wide.history["running"]["mean"] = np.asarray(0.1)
+    with pytest.raises(ValueError, match=r"running/mean is float64.*\nCast it"):
+        oc.migrate(stored(wide), fresh)
+
+
+@pytest.mark.parametrize("key", ["loss", "recent"])
+def test_the_users_own_step_and_history_are_no_clipper(key, stored):
+    def run(step, length, state):
+        own = {"step": np.int32(step), "history": {key: np.full(length, step, "f")}}
+        return {"own": own, "opt": state}
+
+    saved, fresh = used(ADAM), with_adam(oc.zclip()).init(PARAMS)
+    state = oc.migrate(stored(run(7, 3, saved)), run(0, 3, fresh))
+    assert_same_bits(state, run(7, 3, (fresh[0], saved)))
+    with pytest.raises(ValueError, match=rf"own/history/{key} has shape \(3,\)"):
+        oc.migrate(stored(run(7, 3, saved)), run(0, 5, fresh))
+
+
+def test_numbered_weights_beside_the_state_are_no_chain(stored):
+    a, b = PARAMS.values()
+    saved, fresh = used(ADAM), with_adam(oc.zclip()).init(PARAMS)
+    state = oc.migrate(stored(({0: a, 1: b}, saved)), ({0: b, 1: a}, fresh))
+    assert_same_bits(state, ({0: a, 1: b}, (fresh[0], saved)))
+    with pytest.raises(ValueError, match=r"`saved`: 0/0.*\n.*`fresh`: .*0/2"):
+        oc.migrate(stored(({0: a, 1: b}, saved)), ({1: a, 2: b}, fresh))
+
+
+@pytest.mark.parametrize("own", [array(1, 2), [array(1, 2)], {"w": array(1, 2)}])
+def test_a_state_that_is_no_named_tuple_moves_with_its_chain(own, stored):
+    custom = optax.GradientTransformation(lambda _: own, None)
+    saved = used(optax.chain(optax.clip(1.0), custom))
+    fresh = optax.chain(oc.zclip(), oc.skip_bad_steps(custom)).init(PARAMS)
+    assert_same_bits(oc.migrate(stored(saved), fresh)[1].inner_state, saved[1])
 
 
 def test_a_clipper_is_followed_to_another_depth(stored):
@@ -244,6 +341,8 @@ def test_a_dtype_changes_only_if_no_value_does(stored):
     assert_same_bits(oc.migrate(stored(used(narrow)), TRACE.init(PARAMS)), used(TRACE))
     with pytest.raises(ValueError, match="trace is float32, and would change as bf"):
         oc.migrate(stored(optax.TraceState(array(0.1))), narrow.init(array(0)))
+    with pytest.raises(ValueError, match="trace is int32, and would change as uint32"):
+        oc.migrate(*(optax.TraceState(x) for x in (np.int32(-1), np.uint32(0))))
 
 
 @pytest.mark.parametrize("factory", [optax.scale, oc.clip_by_global_norm])
@@ -257,10 +356,35 @@ def test_a_hyperparameter_that_was_set_to_a_python_number_is_kept(factory):
 
 def test_abstract_leaves_are_not_filled_with_guesses():
     abstract = jax.eval_shape(with_adam(oc.clip(SCHEDULE)).init, PARAMS)
-    with pytest.raises(ValueError, match=r"`fresh` is abstract.* for 0/step"):
+    with pytest.raises(ValueError, match=r"`fresh` is abstract.* for 0/step.*lambda"):
         oc.migrate(used(ADAM), abstract)
     with pytest.raises(ValueError, match="1/mu/bias is abstract"):
         oc.migrate(abstract, ADAM.init(PARAMS))
+
+
+def test_a_function_computes_only_what_is_missing():
+    computed = []
+
+    def init():
+        def note(x):
+            computed.append(x.shape)
+            return x
+
+        state = with_adam(oc.skip_bad_steps(optax.clip(1.0), window=5)).init(PARAMS)
+        return jax.tree.map(lambda x: jax.pure_callback(note, x, x), state)
+
+    saved = used(with_adam(optax.clip_by_global_norm(1.0)))
+    state = jax.block_until_ready(oc.migrate(like_orbax(saved), init))
+    assert set(computed) == {(), (5,)}
+    assert state[1].mu["bias"] is saved[1].mu["bias"]
+    assert_same_bits(state, (init()[0], saved[1]))
+
+
+def test_a_function_leaves_the_users_numbers_and_text_as_they_are():
+    own = {"tokens": 2**40, "best": 0.1, "seed": np.int64(2**40), "data": "books"}
+    blank = {"tokens": 0, "best": 0.0, "seed": np.int64(0), "data": ""}
+    state = oc.migrate((own, used(ADAM)), lambda: (blank, ADAM.init(PARAMS)))
+    assert state[0] == own
 
 
 @pytest.mark.parametrize("saved", ["run/checkpoint", b"\x80"])
@@ -276,9 +400,9 @@ def test_it_can_be_traced():
 
 def test_saved_is_not_changed():
     state = used(oc.skip_bad_steps(with_adam(oc.zclip())))
-    saved = through_flax(state)
+    saved = like_orbax(state)
     oc.migrate(saved, with_adam(oc.zclip(stats="leaves")).init(PARAMS))
-    assert_same_bits(saved, through_flax(state))
+    assert_same_bits(saved, like_orbax(state))
 
 
 def test_an_equinox_model_and_a_random_key_come_back_from_orbax(tmp_path):
@@ -288,37 +412,6 @@ def test_an_equinox_model_and_a_random_key_come_back_from_orbax(tmp_path):
     state = oc.migrate(through_orbax(saved, tmp_path), tx.init(params))
     assert state[1].rng_key == jax.random.key(1)
     assert_same_bits(state[2], saved[1])
-
-
-def test_a_train_state_with_boxed_parameters(tmp_path):
-    def create(tx):
-        params = {"kernel": nn.Partitioned(array(1, 2), ("d",))}
-        return TrainState.create(apply_fn=None, params=params, tx=tx)
-
-    saved = create(with_adam(optax.clip(1.0)))
-    saved = saved.apply_gradients(grads=saved.params)
-    fresh = create(with_adam(oc.zclip()))
-    opt_state = (fresh.opt_state[0], saved.opt_state[1])
-    expected = saved.replace(tx=fresh.tx, opt_state=opt_state)
-    for each in (saved, through_flax(saved), through_orbax(saved, tmp_path)):
-        assert_same_bits(oc.migrate(each, fresh), expected)
-
-
-def test_an_nnx_optimizer(tmp_path):
-    model = nnx.Sequential(nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
-
-    def create(*clippers):
-        return nnx.Optimizer(model, with_adam(*clippers), wrt=nnx.Param)
-
-    old = create(oc.clip(SCHEDULE), oc.clip_by_value(-1.0, 1.0))
-    old.update(model, nnx.state(model))
-    state = nnx.state(old)
-    pure = through_flax(nnx.to_pure_dict(state))
-    for saved in (old, state, pure, through_orbax(state, tmp_path)):
-        new = create(oc.zclip(), optax.identity(), oc.clip(SCHEDULE, stats=True))
-        nnx.update(new, oc.migrate(saved, nnx.state(new)))
-        assert_same_bits(new.opt_state[3], old.opt_state[2])
-        assert [int(x.step[...]) for x in (new, *new.opt_state[:3:2])] == [1, 0, 1]
 
 
 def mesh(count, axis_type=AxisType.Auto):
@@ -345,6 +438,18 @@ def test_arrays_in_place_are_not_copied(axis_type, abstract):
     assert all(new is old for new, old in zip(state, saved, strict=True))
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_function_leaves_sharded_arrays_in_place(axis_type):
+    params = sharded(mesh(4, axis_type))
+    # Orbax ties a count that was on one device to that device.
+    count = jax.device_put(jnp.int32(3), jax.devices()[0])
+    saved, tx = ADAM.init(params)._replace(count=count), with_adam(oc.clip(SCHEDULE))
+    with jax.set_mesh(params.sharding.mesh):
+        state = oc.migrate(saved, lambda: tx.init(params))
+        assert state[1].mu is saved.mu
+        assert stepped(tx, params, state)[1].count == 4
+
+
 def test_a_state_is_not_gathered_for_a_fresh_one_that_was_never_placed():
     params = sharded(mesh(4))
     saved = stepped(ADAM, params, ADAM.init(params))
@@ -357,7 +462,7 @@ def test_a_run_moves_to_other_devices(count, tmp_path):
     saved = stepped(ADAM, before, ADAM.init(before))
     tx = with_adam(oc.clip(SCHEDULE))
     fresh = tx.init(after)
-    for each in (through_orbax(saved, tmp_path), through_flax(saved)):
+    for each in (through_orbax(saved, tmp_path), jax.device_get(saved)):
         state = oc.migrate(each, fresh)
         assert_same_bits(state[1], saved)
         assert [x.sharding for x in state[1]] == [x.sharding for x in fresh[1]]
