@@ -20,7 +20,7 @@ from optax_clip._monitoring._incidents import Incident, Layer
 from optax_clip._monitoring._metrics import metrics
 from optax_clip._monitoring._report import Report, report
 from optax_clip._monitoring._watch import watch
-from optax_clip._per_example._clipped_grad import clipped_grad
+from optax_clip._per_example._clipped_grad import ExampleInfo, clipped_grad
 from optax_clip._per_example._materialised import (
     per_example_global_norm_clip,
     per_example_layer_norm_clip,
@@ -34,6 +34,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ClipState",
+    "ExampleInfo",
     "Incident",
     "Layer",
     "Report",

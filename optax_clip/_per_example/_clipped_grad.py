@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from optax_clip._arguments import (
     Nonfinite,
@@ -18,11 +19,11 @@ from optax_clip._arguments import (
 )
 from optax_clip._clippers._norm import clip_grad_norm
 from optax_clip._per_example import _devices
-from optax_clip._per_example._jaxpr import Known, evaluate
-from optax_clip._per_example._products import cheaper_form
-from optax_clip._per_example._sum import Gradient, add_clipped
-from optax_clip._tree._flat import PyTree, flatten, quote
+from optax_clip._per_example._products import example_gradient
+from optax_clip._per_example._sum import Plan, add_clipped, settled
+from optax_clip._tree._flat import FlatTree, PyTree, align, flatten, is_absent, quote
 from optax_clip._tree._leaves import sum_dtype, upcast
+from optax_clip._tree._shards import is_local, manual_axes
 
 
 class ExampleInfo(NamedTuple):
@@ -30,22 +31,24 @@ class ExampleInfo(NamedTuple):
 
     Attributes:
         norms: The L2 norm of each gradient, before it was clipped and weighted.
+            For a tree of limits, it is such a tree, with the norms of each part.
         losses: The value of each loss.
         aux: The second result of the loss function, or `None` without `has_aux`.
     """
 
-    norms: jax.Array
+    norms: jax.Array | PyTree
     losses: jax.Array
     aux: PyTree
 
 
 def clipped_grad(
     loss_fn: Callable[..., Any],
-    max_norm: Scalar | None,
+    max_norm: Scalar | PyTree | None,
     *,
     microbatch_size: int | None = None,
     has_aux: bool = False,
     nonfinite: Nonfinite = "propagate",
+    dtype: DTypeLike | None = None,
 ) -> Callable[..., tuple[PyTree, ExampleInfo]]:
     """Differentiates each example's loss, clips each gradient, and sums them.
 
@@ -57,18 +60,25 @@ def clipped_grad(
     Args:
         loss_fn: `loss_fn(params, example, *args)` is the scalar loss of one example.
         max_norm: The largest L2 norm of one example's gradient. `None` only measures.
+            A tree prefix of `params`, such as `{"embed": 0.1, "head": None}`, clips
+            each part by its own norm.
         microbatch_size: How many examples to work on at once, which bounds the memory.
-            It need not divide the batch. `None` means all of them.
+            It need not divide the batch. `None` means all of them. With 1, the loss
+            need not work under `vmap`.
         has_aux: Whether `loss_fn` returns a pair of the loss and a tree of arrays.
         nonfinite: What an example whose gradient holds NaN or inf does. `"propagate"`
             makes the whole sum NaN, `"zero"` leaves the example out, and `"raise"`
             raises a `RuntimeError` that names the leaf.
+        dtype: The dtype of the sum. `None` is each weight's own. Pass `jnp.float32` for
+            16-bit weights, whose rounding would let one example move the sum by more
+            than the limit. Complex weights stay complex.
 
     Returns:
         A function `f(params, batch, *args, weights=None)`, to be called under `jit`.
         Every leaf of `batch`, random keys included, has the examples on its first axis,
         and `args` are shared by all examples. `weights` has one number per example, by
-        default 1. An example of weight 0 is padding, and may hold anything.
+        default 1. An example of weight 0 is padding, and may hold anything. A
+        micro-batch of nothing but padding is not computed.
 
         `f` returns `(grads, info)`. `grads` is the sum of each weight times its
         example's clipped gradient, and `info` has `norms`, `losses` and `aux` for each
@@ -83,7 +93,13 @@ def clipped_grad(
     """
     if not callable(loss_fn):
         raise TypeError(f"`loss_fn` must be a function; got {loss_fn!r}.")
-    check_limit("max_norm", max_norm, schedule=False)
+    limits = flatten(max_norm)
+    for path, limit in zip(limits.paths, limits.values, strict=True):
+        name = f"max_norm[{path!r}]" if path else "max_norm"
+        check_limit(name, limit, schedule=False)
+    dtype = None if dtype is None else jnp.dtype(dtype)
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"`dtype` must be a real floating type; got {dtype}.")
     check_choice("has_aux", has_aux, (False, True))
     check_choice("nonfinite", nonfinite, get_args(Nonfinite))
     if microbatch_size is not None and not (
@@ -101,77 +117,97 @@ def clipped_grad(
             return _checked_loss(loss_fn(params, example, *args), has_aux)
 
         params, batch = _devices.without_marks(params), _devices.without_marks(batch)
-        dtype = sum_dtype(jax.tree.leaves(params))
-        weights = _checked_weights(weights, _batch_size(batch), dtype)
-        run = functools.partial(_sum_batch, loss, microbatch_size, nonfinite)
+        leaves, structure = jax.tree.flatten(params)
+        wide = sum_dtype(leaves if dtype is None else [*leaves, np.zeros((), dtype)])
+        parts = _part_of_each_leaf(limits, params)
+        has_padding = weights is not None
+        weights = _checked_weights(weights, _batch_size(batch), wide)
+        walk = functools.partial(_over_microbatches, microbatch_size, has_padding)
         # Only `jit` drops the gradients that were traced but need not be formed.
-        grads, info = jax.jit(run)(params, batch, weights, as_limit(max_norm, dtype))
+        run = jax.jit(functools.partial(_sum_batch, loss, walk, parts, nonfinite))
+        numbers = jnp.stack([as_limit(limit, wide) for limit in limits.values])
+        sums, info = run(params, batch, weights, numbers)
+        grads = structure.unflatten(
+            x.astype(jnp.result_type(leaf)) if dtype is None else upcast(x, dtype)
+            for x, leaf in zip(sums, leaves, strict=True)
+        )
         if nonfinite == "raise":
             grads, _ = clip_grad_norm(grads, None, norm=0.0, nonfinite="raise")
-        return grads, info
+        norms = limits.treedef.unflatten(jnp.unstack(info.norms, axis=1))
+        return grads, info._replace(norms=norms)
 
     return clipped
 
 
-def example_gradient(
-    loss: Callable[..., Any], params: PyTree, example: PyTree
-) -> tuple[list[Gradient], Any]:
-    """Each leaf's gradient in its cheaper form, and the `(loss, aux)` of `loss`."""
-    differentiated = jax.value_and_grad(loss, has_aux=True)
-    jaxpr, shapes = jax.make_jaxpr(differentiated, return_shape=True)(params, example)
-    results = evaluate(jaxpr, list(map(Known, jax.tree.leaves((params, example)))))
-    count = len(jax.tree.leaves(shapes[0]))
-    values = [result.value for result in results[:count]]
-    grads = [cheaper_form(*result) for result in results[count:]]
-    return grads, jax.tree.unflatten(jax.tree.structure(shapes[0]), values)
+def _part_of_each_leaf(limits: FlatTree, params: PyTree) -> tuple[int, ...]:
+    tree = flatten(params)
+    numbered = limits.treedef.unflatten(range(len(limits.values)))
+    parts = align(numbered, tree, "max_norm", prefix=True)
+    return tuple(parts[i] for i, x in enumerate(tree.values) if not is_absent(x))
 
 
 def _sum_batch(
     loss: Callable[..., Any],
-    microbatch_size: int | None,
+    walk: Callable[..., Any],
+    parts: tuple[int, ...],
     nonfinite: Nonfinite,
     params: PyTree,
     batch: PyTree,
     weights: jax.Array,
-    limit: jax.Array,
-) -> tuple[PyTree, ExampleInfo]:
+    limits: jax.Array,
+) -> tuple[list[jax.Array], ExampleInfo]:
+    """The sums, as wide as `weights`, and the norms, with a column for each part."""
     axes = _devices.example_axes(loss, params, batch, weights)
-    originals, structure = jax.tree.flatten(params)
+    originals = jax.tree.leaves(params)
     shards = tuple(_devices.shard_axes(x, axes) for x in originals)
+    plan = Plan(parts, shards, nonfinite)
     params, weights = _devices.make_varying((params, weights), axes)
     _devices.check_examples_stay_apart(loss, params, batch, axes)
 
-    def run(gradient: Any, params: Any, batch: Any, weights: Any, limit: Any) -> Any:
+    def run(gradient: Any, params: Any, batch: Any, weights: Any, limits: Any) -> Any:
         def step(sums: list[jax.Array], microbatch: Any) -> tuple[Any, ExampleInfo]:
             examples, weights = microbatch
-            grads, rest = jax.vmap(gradient, (None, 0))(params, examples)
-            sums, norms = add_clipped(shards, nonfinite, sums, grads, weights, limit)
+            each = functools.partial(gradient, params)
+            grads, rest = _map_examples(each, examples, weights.size)
+            sums, norms = add_clipped(plan, sums, settled(grads), weights, limits)
             return sums, ExampleInfo(norms, *rest)
 
-        zeros = [
-            upcast(jnp.zeros_like(x), limit.dtype) for x in jax.tree.leaves(params)
-        ]
-        return _over_microbatches(step, zeros, batch, weights, microbatch_size)
+        leaves = jax.tree.leaves(params)
+        zeros = [upcast(jnp.zeros_like(x), weights.dtype) for x in leaves]
+        return walk(step, zeros, batch, weights)
 
     gradient = functools.partial(example_gradient, loss)
-    sums, info = _devices.auto_sharded(run, gradient, params, batch, weights, limit)
-    return jax.tree.unflatten(structure, map(_devices.sum_like, sums, originals)), info
+    sums, info = _devices.auto_sharded(run, gradient, params, batch, weights, limits)
+    return list(map(_devices.sum_like, sums, originals)), info
+
+
+def _map_examples(f: Callable[[PyTree], Any], examples: PyTree, count: int) -> Any:
+    """`vmap`, which some primitives lack, and which one example can do without."""
+    if count != 1:
+        return jax.vmap(f)(examples)
+    result = f(jax.tree.map(lambda x: x[0], examples))
+    return jax.tree.map(lambda x: jax.lax.expand_dims(x, [0]), result)
 
 
 def _over_microbatches(
+    size: int | None,
+    has_padding: bool,
     step: Callable[..., Any],
     start: Any,
     batch: PyTree,
     weights: jax.Array,
-    size: int | None,
 ) -> tuple[Any, Any]:
     """Scans `step` over `size` examples at a time, and joins what it says of each."""
     count = weights.size
-    if size is None or (not jax.export.is_symbolic_dim(count) and size >= count):
+    is_known = not jax.export.is_symbolic_dim(count)
+    if size is None or (is_known and size > 1 and size >= count):
         return step(start, (batch, weights))
     steps = -(-count // size)
+    is_needed = _is_needed(weights) if has_padding else None
     if (padding := steps * size - count) != 0:
-        weights = jnp.pad(weights, (0, padding))
+        weights, is_needed = jax.tree.map(
+            lambda x: jnp.pad(x, (0, padding)), (weights, is_needed)
+        )
         batch = jax.tree.map(
             lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], padding, axis=0)]), batch
         )
@@ -181,10 +217,54 @@ def _over_microbatches(
         return x.reshape(size, steps, *x.shape[1:]).swapaxes(0, 1)
 
     def join(x: jax.Array) -> jax.Array:
-        return x.swapaxes(0, 1).reshape(size * steps, *x.shape[2:])[:count]
+        return x.swapaxes(0, 1).reshape(size * steps, *x.shape[2:])
 
-    total, outputs = jax.lax.scan(step, start, jax.tree.map(split, (batch, weights)))
-    return total, jax.tree.map(join, outputs)
+    inputs = batch, weights, is_needed
+    restore: Any = slice(count)
+    if is_needed is not None and all(map(is_local, jax.tree.leaves(inputs))):
+        # Where no example leaves its device, padding can go to the last micro-batches.
+        # Unlike a gather, a scatter keeps a sharding that only `in_shardings` knows of.
+        places = jnp.argsort(join(jnp.argsort(~is_needed).reshape(steps, size)))
+        inputs = jax.tree.map(
+            lambda x: x.at[places].set(x, unique_indices=True), inputs
+        )
+        restore = places[:count]
+    total, outputs = jax.lax.scan(
+        functools.partial(_step_if_needed, step), start, jax.tree.map(split, inputs)
+    )
+    return total, jax.tree.map(lambda x: join(x)[restore], outputs)
+
+
+@jax.custom_jvp
+def _nonzero_if_differentiated(weights: jax.Array) -> jax.Array:
+    """The derivative by a weight is its example's gradient, even at a weight of 0."""
+    return weights
+
+
+@_nonzero_if_differentiated.defjvp
+def _nonzero_jvp(primals: Any, tangents: Any) -> Any:
+    return jnp.ones_like(primals[0]), jnp.zeros_like(primals[0])
+
+
+def _is_needed(weights: jax.Array) -> jax.Array:
+    """Whether each example must be computed."""
+    # Devices must agree, since the loss may hold collectives.
+    is_real, axes = _nonzero_if_differentiated(weights) != 0, manual_axes()
+    return jax.lax.psum(_devices.make_varying(is_real.astype(int), axes), axes) > 0
+
+
+def _step_if_needed(step: Callable[..., Any], sums: Any, inputs: Any) -> Any:
+    *microbatch, is_needed = inputs
+    if is_needed is None:
+        return step(sums, microbatch)
+    step = jax.jit(step)  # So that it is traced once.
+    traced, (_, info) = jax.make_jaxpr(step, return_shape=True)(sums, microbatch)
+
+    def skip(sums: Any, _: Any) -> Any:
+        zeros = map(_devices.zeros_of, traced.out_avals[len(sums) :])
+        return sums, jax.tree.structure(info).unflatten(zeros)
+
+    return jax.lax.cond(is_needed.any(), step, skip, sums, microbatch)
 
 
 def _checked_loss(result: Any, has_aux: bool) -> tuple[Any, PyTree]:

@@ -1,13 +1,13 @@
 """Keeps the examples of a sharded batch apart until each has been clipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optax_clip import _compat
-from optax_clip._per_example._jaxpr import collective_axes
+from optax_clip._per_example._products import is_understood
 from optax_clip._tree._flat import PyTree, flatten, without_reduced
 from optax_clip._tree._shards import (
     MeshAxes,
@@ -27,15 +27,24 @@ def without_marks(tree: PyTree) -> PyTree:
     return jax.tree.map(without_reduced, tree)
 
 
+def _inspect(look: Callable[[PyTree], None], batch: PyTree) -> None:
+    """Traces `look` on one example. Nothing is mapped, so `vmap` need not accept it."""
+
+    def trace(example: PyTree) -> None:
+        jax.make_jaxpr(look)(example)
+
+    jax.vmap(trace)(batch)
+
+
 def example_axes(
     loss: Callable[..., Any], params: PyTree, batch: PyTree, weights: jax.Array
 ) -> MeshAxes:
     """The manual axes along which devices hold different examples."""
     if not manual_axes():
         return ()
-    losses = jax.vmap(lambda example: loss(params, example)[0])
-    (aval,) = jax.make_jaxpr(losses)(batch).out_avals
-    return union([_compat.varying(aval), varying_axes(weights)])
+    found = [varying_axes(weights)]
+    _inspect(lambda x: found.append(varying_axes(loss(params, x)[0])), batch)
+    return union(found)
 
 
 def shard_axes(param: jax.Array, examples: MeshAxes) -> MeshAxes:
@@ -53,10 +62,15 @@ def make_varying(tree: PyTree, axes: MeshAxes) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
+def zeros_of(aval: Any) -> jax.Array:
+    zeros = jnp.zeros(aval.shape, aval.dtype)
+    return make_varying(zeros, union([_compat.varying(aval)]))
+
+
 def sum_like(total: jax.Array, param: jax.Array) -> jax.Array:
-    """Takes the sum over devices that `make_varying` has put off, and rounds it."""
+    """Takes the sum over devices that `make_varying` has put off."""
     axes = tuple(a for a in varying_axes(total) if a not in varying_axes(param))
-    return (jax.lax.psum(total, axes) if axes else total).astype(param.dtype)
+    return jax.lax.psum(total, axes) if axes else total
 
 
 def check_examples_stay_apart(
@@ -68,10 +82,10 @@ def check_examples_stay_apart(
     # Without `check_vma`, no type tells shards of weights from shards of the batch.
     untyped = {*manual} - {*varying_axes(make_varying(jnp.zeros(()), manual))}
 
-    def check(params: PyTree, example: PyTree) -> None:
+    def check(example: PyTree) -> None:
         value, pull_back = jax.vjp(lambda params: loss(params, example)[0], params)
-        used = collective_axes(jax.make_jaxpr(pull_back)(value))
-        if mixed := union([used & {*examples, *untyped}]):
+        backward = jax.make_jaxpr(pull_back)(value)
+        if mixed := [a for a in union([examples, untyped]) if _may_cross(backward, a)]:
             raise ValueError(
                 "The gradient of `loss_fn` passes between devices along the axis "
                 f"{mixed[0]!r}, which would mix their examples or split an example's "
@@ -80,7 +94,33 @@ def check_examples_stay_apart(
                 "over another axis than the batch need `shard_map` with `check_vma`."
             )
 
-    jax.make_jaxpr(jax.vmap(check, (None, 0)))(params, batch)
+    _inspect(check, batch)
+
+
+def _may_cross(jaxpr: Any, axis: Hashable) -> bool:
+    """Whether anything in a jaxpr may pass between devices along `axis`.
+
+    A primitive can reach an axis only by its name. So each that has the name, in any
+    parameter or effect, counts as a collective unless it is known to be local.
+    """
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        inner = list(_compat.inner_jaxprs(eqn))
+        if any(_may_cross(each, axis) for each in inner):
+            return True
+        effects = [] if inner else [getattr(x, "name", None) for x in eqn.effects]
+        is_local = is_understood(eqn) or eqn.primitive.name == "axis_index"
+        if not is_local and _holds([eqn.params, effects], axis):
+            return True
+    return False
+
+
+def _holds(value: Any, axis: Hashable) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if type(value) is type(axis) and value == axis:
+        return True
+    is_collection = isinstance(value, (tuple, list, set, frozenset))
+    return is_collection and any(_holds(each, axis) for each in value)
 
 
 def auto_sharded(

@@ -17,6 +17,7 @@ from optax_clip._norms._backend import for_one_leaf
 from optax_clip._norms._groups import global_group, leaf_groups
 from optax_clip._norms._rescale import Comparison, compare, multiply
 from optax_clip._per_example._devices import make_varying
+from optax_clip._per_example._sum import settled
 from optax_clip._tree._flat import FlatTree, PyTree, quote
 from optax_clip._tree._leaves import Leaf, sum_dtype, upcast
 from optax_clip._tree._masks import Mask
@@ -53,7 +54,7 @@ def _clip_and_sum(
     _check_batch(batched)
     # The clipped values stay upcast until they have been summed.
     dtype = sum_dtype(leaf.value for leaf in batched)
-    comparisons = measure(select(tree).leaves)
+    comparisons = measure([x.with_value(settled(x.value)) for x in select(tree).leaves])
     clipped = {}
     for each in comparisons:
         pieces = each.groups.per_leaf(each.factors())

@@ -1,26 +1,67 @@
-"""A gradient kept as the factors of its last product, and the norm that they give.
+"""Finds the products that a gradient is a sum of, so that it need not be formed.
 
-A dense layer's gradient is `inputs.T @ cotangents`, summed over tokens. Its squared
-norm is the inner product of the two Gram matrices of the tokens, so it need not be
-formed. An embedding's gradient is the same, with inputs that are one-hot.
+A dense layer's gradient is `inputs.T @ cotangents`, summed over tokens. An embedding's
+is the same, with inputs that are one-hot. Such a `Product` is a term of the gradient,
+and its two arrays are its factors.
+
+The interpreter computes every value as usual, and beside it keeps the value's terms
+where it knows them. The caller takes one or the other, and `jit` drops the rest. So
+whatever is not understood only leaves its results without terms.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
-# Accelerators would otherwise round the operands to 8 or 11 bits.
-_einsum = functools.partial(jnp.einsum, precision="highest")
+from optax_clip import _compat
+from optax_clip._jaxprs import interpret
+from optax_clip._tree._flat import Axes, PyTree, Shape
+from optax_clip._tree._shards import union, varying_axes
 
 # Storing a value and reading it twice takes about as long as so many multiplications.
 _PRODUCTS_PER_STORED_VALUE = 64
+
+# Each primitive that we understand, with its parameters in any supported JAX.
+_SCATTER = (
+    "dimension_numbers mode indices_are_sorted unique_indices update_jaxpr "
+    "update_consts out_sharding"
+)
+_RESHAPES = {
+    "broadcast_in_dim": "shape broadcast_dimensions sharding",
+    "convert_element_type": "new_dtype weak_type sharding",
+    "copy": "",
+    "name": "name",
+    "pvary": "axes axis_index_groups",
+    "reduce_sum": "axes out_sharding",
+    "reshape": "new_sizes dimensions sharding",
+    "reshard": "dst_sharding concrete_mesh reduction_order",
+    "sharding_constraint": "sharding layout context_mesh unconstrained_dims",
+    "squeeze": "dimensions",
+}
+_PARAMETERS = _RESHAPES | {
+    "add": "",
+    "add_any": "",
+    "dot_general": "dimension_numbers precision preferred_element_type out_sharding",
+    "dynamic_update_slice": "",
+    "jit": "jaxpr name inline keep_unused donated_invars compiler_options_kvs ctx_mesh "
+    "in_shardings out_shardings in_layouts out_layouts",
+    "remat2": "jaxpr prevent_cse differentiated policy",
+    "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out linear "
+    "_split_transpose",
+    "scatter": _SCATTER,
+    "scatter-add": _SCATTER,
+    "transpose": "permutation",
+}
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_SCATTER_MODES = ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
 
 
 @functools.partial(
@@ -41,16 +82,48 @@ class Product:
 
     left: jax.Array
     right: jax.Array
-    left_axes: tuple[int, ...]
-    right_axes: tuple[int, ...]
-    shape: tuple[int, ...]
+    left_axes: Axes
+    right_axes: Axes
+    shape: Shape
 
     @property
     def is_lookup(self) -> bool:
         return jnp.issubdtype(self.left.dtype, jnp.integer)
 
+    @property
+    def roles(self) -> tuple[Axes, Axes, Axes]:
+        """The axes of the result that count layers, rows and columns."""
+        rows = tuple(a for a in range(len(self.shape)) if a not in self.right_axes)
+        others = sorted(axis for axis in self.right_axes if axis >= 0)
+        layers = tuple(axis for axis in others if axis in self.left_axes)
+        return layers, rows, tuple(axis for axis in others if axis not in layers)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The numbers of tokens, layers, rows and columns."""
+        lengths = zip(self.right.shape, self.right_axes, strict=True)
+        tokens = math.prod(length for length, axis in lengths if axis < 0)
+        return tokens, *(math.prod(self.shape[a] for a in x) for x in self.roles)
+
+    @property
+    def layout(self) -> tuple[tuple[int, int], ...]:
+        """Each run of axes with one role, and its size. A reshape keeps these."""
+        role = {axis: i for i, axes in enumerate(self.roles) for axis in axes}
+        axes = (axis for axis, length in enumerate(self.shape) if length != 1)
+        runs = itertools.groupby(axes, role.__getitem__)
+        return tuple((i, math.prod(self.shape[a] for a in run)) for i, run in runs)
+
     def with_factors(self, left: jax.Array, right: jax.Array) -> "Product":
         return dataclasses.replace(self, left=left, right=right)
+
+    def rows_first(self) -> "Product":
+        """The same product, with the earlier axes of the result on the left."""
+        _, rows, columns = self.roles
+        if self.is_lookup or rows < columns:
+            return self
+        return Product(
+            self.right, self.left, self.right_axes, self.left_axes, self.shape
+        )
 
     def transposed(self, order: Sequence[int]) -> "Product":
         left, right = (
@@ -75,40 +148,31 @@ class Product:
         left, right = (new, *self.left_axes), (new, *self.right_axes)
         return Product(self.left, self.right, left, right, self.shape)
 
-    def add_to(self, total: jax.Array) -> jax.Array:
-        """Carries out the product at the precision of `total`, and adds it."""
-        left, right = self._matrices(total.dtype)
-        order = sum(self._roles(), ())
-        arranged = total.reshape(self.shape).transpose(order)
-        blocks = arranged.reshape(self._sizes()[1:])
-        if self.is_lookup:
-            layer = np.arange(len(blocks))[:, None]
-            blocks = blocks.at[layer, left].add(right, mode="drop")
+    def erased(self, axis: int, indices: jax.Array) -> "Product":
+        """The product with zeros at `indices` along one axis of the result."""
+
+        def is_erased(positions: jax.Array) -> jax.Array:
+            return (positions[..., None] == indices.ravel()).any(-1)
+
+        def erase(factor: jax.Array, axes: Axes) -> jax.Array:
+            if axis not in axes:
+                return factor
+            others = [i for i, label in enumerate(axes) if label != axis]
+            positions = jnp.expand_dims(jnp.arange(self.shape[axis]), others)
+            return jnp.where(is_erased(positions), 0, factor)
+
+        if self.is_lookup and axis not in self.right_axes:
+            left = jnp.where(is_erased(self.left), self.shape[axis], self.left)
         else:
-            blocks += _einsum("ltr,ltc->lrc", left, right)
-        restored = blocks.reshape(arranged.shape).transpose(np.argsort(order))
-        return restored.reshape(total.shape)
+            left = erase(self.left, self.left_axes)
+        return self.with_factors(left, erase(self.right, self.right_axes))
 
-    def _roles(self) -> tuple[tuple[int, ...], ...]:
-        """The axes of the result that count layers, rows and columns."""
-        rows = tuple(a for a in range(len(self.shape)) if a not in self.right_axes)
-        others = sorted(axis for axis in self.right_axes if axis >= 0)
-        layers = tuple(axis for axis in others if axis in self.left_axes)
-        return layers, rows, tuple(axis for axis in others if axis not in layers)
-
-    def _sizes(self) -> tuple[int, ...]:
-        """The numbers of tokens, layers, rows and columns."""
-        lengths = zip(self.right.shape, self.right_axes, strict=True)
-        tokens = math.prod(length for length, axis in lengths if axis < 0)
-        return tokens, *(math.prod(self.shape[a] for a in x) for x in self._roles())
-
-    def _matrices(self, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    def matrices(self, dtype: Any) -> tuple[jax.Array, jax.Array]:
         """The factors as (layers, tokens, rows or columns). Indices lack the last."""
-        tokens, layers, rows, columns = self._sizes()
+        tokens, layers, rows, columns = self.sizes
 
-        def arrange(factor: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-            shared = self._roles()[0]
-            order = sorted(axes, key=lambda axis: (axis not in shared, axis))
+        def arrange(factor: jax.Array, axes: Axes) -> jax.Array:
+            order = sorted(axes, key=lambda axis: (axis not in self.roles[0], axis))
             return factor.transpose([axes.index(axis) for axis in order])
 
         left = arrange(self.left, self.left_axes)
@@ -117,72 +181,290 @@ class Product:
             return left.reshape(layers, tokens), right.astype(dtype)
         return left.reshape(layers, tokens, rows).astype(dtype), right.astype(dtype)
 
-    def _rows_first(self) -> "Product":
-        """The same product, with the earlier axes of the result on the left."""
-        _, rows, columns = self._roles()
-        if self.is_lookup or rows < columns:
-            return self
-        return Product(
-            self.right, self.left, self.right_axes, self.left_axes, self.shape
-        )
+    def add_to(self, total: jax.Array) -> jax.Array:
+        """Carries out the product at the precision of `total`, and adds it."""
+        left, right = self.matrices(total.dtype)
+        order = sum(self.roles, ())
+        arranged = total.reshape(self.shape).transpose(order)
+        blocks = arranged.reshape(self.sizes[1:])
+        if self.is_lookup:
+            layer = np.arange(len(blocks))[:, None]
+            blocks = blocks.at[layer, left].add(right, mode="drop")
+        else:
+            # Accelerators would otherwise round the operands to 8 or 11 bits.
+            blocks += jnp.einsum("ltr,ltc->lrc", left, right, precision="highest")
+        restored = blocks.reshape(arranged.shape).transpose(np.argsort(order))
+        return restored.reshape(total.shape)
 
-    def _layout(self) -> tuple[tuple[int, int], ...]:
-        """Each run of axes with one role, and its size. A reshape keeps these."""
-        role = {axis: i for i, axes in enumerate(self._roles()) for axis in axes}
-        axes = (axis for axis, length in enumerate(self.shape) if length != 1)
-        runs = itertools.groupby(axes, role.__getitem__)
-        return tuple((i, math.prod(self.shape[a] for a in run)) for i, run in runs)
+
+LeafGradient = jax.Array | list[Product]
+"""The gradient of one leaf: an array, or the terms that add up to it."""
 
 
-def cheaper_form(dense: jax.Array, terms: list[Product] | None) -> Any:
-    """One example's gradient for one leaf: `dense`, or the terms that add up to it."""
-    if terms is None or not dense.size:
-        return dense
-    lengths = (n for term in terms for n in term._sizes())
-    if any(map(jax.export.is_symbolic_dim, lengths)):  # No cost can be compared.
-        return dense
-    terms = [term._rows_first() for term in terms]
-    if len({term._layout() for term in terms}) > 1:
-        return dense
-    tokens = sum(term._sizes()[0] for term in terms)
+class _Value(NamedTuple):
+    """An array, and the terms that add up to it: `[]` for zero, `None` if unknown."""
+
+    array: Any
+    terms: list[Any] | None = None
+
+
+def example_gradient(
+    loss: Callable[..., Any], params: PyTree, example: PyTree
+) -> tuple[list[LeafGradient], Any]:
+    """Each leaf's gradient in its cheaper form, and the `(loss, aux)` of `loss`."""
+    differentiated = jax.value_and_grad(loss, has_aux=True)
+    jaxpr, shapes = jax.make_jaxpr(differentiated, return_shape=True)(params, example)
+    results = _evaluate(jaxpr, list(map(_Value, jax.tree.leaves((params, example)))))
+    structure = jax.tree.structure(shapes[0])
+    outputs, grads = results[: structure.num_leaves], results[structure.num_leaves :]
+    return list(map(_cheaper_form, grads)), structure.unflatten(x for x, _ in outputs)
+
+
+def _cheaper_form(grad: _Value) -> LeafGradient:
+    if grad.terms is None:
+        return grad.array
+    terms = [term.rows_first() for term in grad.terms]
+    is_aligned = len({term.layout for term in terms}) <= 1
+    return terms if is_aligned and _is_cheaper(terms, grad.array) else grad.array
+
+
+def _is_cheaper(terms: list[Product], array: jax.Array) -> bool:
+    """Whether `terms` take less memory than the array, and no more time."""
+    lengths = (length for term in terms for length in term.sizes)
+    if any(map(jax.export.is_symbolic_dim, lengths)):
+        return False
+    all_tokens = sum(term.sizes[0] for term in terms)
     stored = work = 0
     for term in terms:
-        own_tokens, layers, _, _ = term._sizes()
-        factors = term.left.size + term.right.size
-        stored += factors + 2 * layers * own_tokens * tokens
-        work += 0 if term.is_lookup else factors * tokens
-    is_cheaper = stored < dense.size and work < dense.size * _PRODUCTS_PER_STORED_VALUE
-    return terms if is_cheaper else dense
+        tokens, layers, _, _ = term.sizes
+        for factor in (term.left, term.right):
+            # Beside a factor lie its Gram matrix, and a wide copy for the sum.
+            beside = layers * tokens * all_tokens + factor.size
+            stored += factor.nbytes + beside * max(factor.itemsize, 4)
+            work += 0 if term.is_lookup else factor.size * all_tokens
+    return stored < array.nbytes and work < array.size * _PRODUCTS_PER_STORED_VALUE
 
 
-def _gram(a: jax.Array, b: jax.Array, width: int) -> jax.Array:
-    """The inner product of each token of `a` with each of `b`. Indices have rank 2."""
-    if a.ndim == b.ndim == 2:
-        return (a[:, :, None] == b[:, None, :]) & (b[:, None, :] < width)
-    if a.ndim == 2:
-        return _gram(b, a, width).mT
-    if b.ndim == 2:
-        return jnp.take_along_axis(a, b[:, None, :], axis=2, fill_value=0)
-    return _einsum("ltw,lsw->lts", a, b)
+def is_understood(eqn: core.JaxprEqn) -> bool:
+    """Whether we know the primitive and each of its parameters."""
+    known = _PARAMETERS.get(eqn.primitive.name)
+    return known is not None and eqn.params.keys() <= set(known.split())
 
 
-def squared_norm(terms: Sequence[Product], dtype: Any) -> tuple[Any, Any]:
-    """The squared norm of the sum of `terms`, and a bound of its error.
+def _evaluate(jaxpr: Any, args: Sequence[_Value]) -> list[_Value]:
+    return interpret(jaxpr, args, _apply, _constant)
 
-    Tokens can cancel, so the error follows the size of what is summed, not of the sum.
-    Rounding errors add up like a random walk, with the root of their number.
+
+def _constant(value: Any) -> _Value:
+    is_zero = not (isinstance(value, jax.Array) or jnp.ndim(value)) and value == 0
+    return _Value(value, [] if is_zero else None)
+
+
+def _apply(eqn: core.JaxprEqn, args: list[_Value]) -> list[_Value]:
+    name, params = eqn.primitive.name if is_understood(eqn) else None, eqn.params
+    if name == "jit":
+        return _evaluate(params["jaxpr"], args)
+    if name == "remat2" and not eqn.effects:
+        inputs = _fenced(args) if params["prevent_cse"] else args
+        return _evaluate(params["jaxpr"], inputs)
+    if name == "scan" and _is_plain_scan(eqn):
+        return _scan(eqn, args)
+    results = _compat.bind(eqn, *(x.array for x in args))
+    if name is None or eqn.primitive.multiple_results or not _is_float(eqn.outvars[0]):
+        return list(map(_Value, results))
+    return [_Value(results[0], _terms(eqn, args))]
+
+
+def _fenced(args: list[_Value]) -> list[_Value]:
+    """Keeps XLA from reusing the forward pass, as `remat` itself would."""
+    # A barrier makes each of its values vary over every device that one of them does.
+    axes = [varying_axes(x.array) for x in args]
+    chosen = {i: x.array for i, x in enumerate(args) if axes[i] == union(axes)}
+    arrays = jax.lax.optimization_barrier(chosen)
+    return [_Value(arrays.get(i, x.array), x.terms) for i, x in enumerate(args)]
+
+
+def _is_float(atom: Any) -> bool:
+    return str(getattr(atom.aval, "dtype", None)) in _FLOATS
+
+
+def _terms(eqn: Any, args: list[_Value]) -> list[Any] | None:
+    """The terms of an equation's only result."""
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
+    if name == "dot_general":
+        return _dot(eqn, args[0].array, args[1].array)
+    if (terms := args[0].terms) is None:
+        return None
+    before = eqn.invars[0].aval.shape
+    if name in _RESHAPES:
+        is_resized = math.prod(before) != math.prod(shape)
+        return None if terms and (is_resized or _is_reordering(eqn)) else terms
+    if name in ("add", "add_any"):
+        is_broadcast = before != eqn.invars[1].aval.shape
+        return None if is_broadcast or args[1].terms is None else terms + args[1].terms
+    # The others name axes, which a product knows only until it is reshaped.
+    has_axes = all(isinstance(x, Product) and x.shape == before for x in terms)
+    if name == "transpose":
+        order = params["permutation"]
+        return [term.transposed(order) for term in terms] if has_axes else None
+
+    if name == "dynamic_update_slice":
+        update, starts = args[1], dict(enumerate(x.array for x in args[2:]))
+        rows = _lookup(starts, update.array, range(len(shape)), shape, clips=True)
+    else:
+        update = args[2]
+        rows = _scatter(args[1].array, update.array, params, shape)
+    if rows is None:
+        return None
+    if name == "scatter-add" or (name == "dynamic_update_slice" and not terms):
+        return [*terms, rows]
+    if update.terms == [] and has_axes:  # Rows are set to zero, as a padding row is.
+        (axis,) = (axis for axis in rows.roles[1] if shape[axis] != 1)
+        return [term.erased(axis, rows.left) for term in terms]
+    return None
+
+
+def _is_reordering(eqn: Any) -> bool:
+    """Whether a reshape or a broadcast transposes too."""
+    is_reshape = eqn.primitive.name == "reshape"
+    order = eqn.params.get("dimensions" if is_reshape else "broadcast_dimensions") or ()
+    return list(order) != sorted(order)
+
+
+def _dot(eqn: Any, left: Any, right: Any) -> list[Product] | None:
+    # Factors are multiplied in full, but an algorithm may ask for 8 bits of each.
+    precision = eqn.params["precision"]
+    is_preset = isinstance(precision, jax.lax.DotAlgorithmPreset)
+    is_wide = is_preset and "F8" not in precision.name
+    if not (is_wide or precision is None or type(precision) is tuple):
+        return None
+    if not all(map(_is_float, eqn.invars)):
+        return None
+    (summed, shared), shape = eqn.params["dimension_numbers"], eqn.outvars[0].aval.shape
+    free = iter(range(len(shared[0]), len(shape)))
+
+    def labels(side: int, rank: int) -> Axes:
+        given = {axis: i for i, axis in enumerate(shared[side])}
+        given |= {axis: -1 - i for i, axis in enumerate(summed[side])}
+        return tuple(given[a] if a in given else next(free) for a in range(rank))
+
+    left, right = jnp.asarray(left), jnp.asarray(right)
+    return [Product(left, right, labels(0, left.ndim), labels(1, right.ndim), shape)]
+
+
+def _scatter(indices: Any, updates: Any, params: Any, shape: Shape) -> Product | None:
+    window_dims, inserted, indexed, *others = params["dimension_numbers"]
+    mode = params["mode"].name
+    if any(others) or mode not in _SCATTER_MODES:
+        return None
+    starts = {axis: indices[..., i] for i, axis in enumerate(indexed)}
+    window = (axis for axis in range(len(shape)) if axis not in inserted)
+    tokens = iter(range(-jnp.ndim(indices) + 1, 0))
+    axes = [
+        next(window if axis in window_dims else tokens)
+        for axis in range(jnp.ndim(updates))
+    ]
+    return _lookup(starts, updates, axes, shape, clips=mode == "CLIP")
+
+
+def _lookup(
+    starts: dict[int, Any], updates: Any, axes: Sequence[int], shape: Shape, clips: bool
+) -> Product | None:
+    """Windows added at `starts`, if each is one whole row of the result."""
+    window = dict(zip(axes, jnp.shape(updates), strict=True))
+    partial = [axis for axis, size in enumerate(shape) if window.get(axis, 1) != size]
+    if len(partial) != 1:
+        return None
+    (row,) = partial
+    if row not in starts or window.get(row, 1) != 1:
+        return None
+    if jax.export.is_symbolic_dim(shape[row]):
+        return None
+    # An index is compared in its own dtype, since a cast could wrap it around.
+    start = jnp.asarray(starts[row])
+    last = np.array(min(shape[row] - 1, jnp.iinfo(start.dtype).max), start.dtype)
+    inside = jnp.clip(start, 0, last)
+    index = inside.astype(int)
+    if not clips:
+        for axis, each in starts.items():
+            index = jnp.where(each == (inside if axis == row else 0), index, shape[row])
+    updates = jnp.squeeze(updates, [i for i, axis in enumerate(axes) if axis == row])
+    kept = [axis for axis in axes if axis != row]
+    tokens = tuple(range(-index.ndim, 0))
+    return Product(index, updates, tokens, tuple(kept), shape)
+
+
+def _is_plain_scan(eqn: Any) -> bool:
+    """Whether a scan takes and gives arrays, one for each of its body's."""
+    body = eqn.params["jaxpr"]
+    outer = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    is_paired = len(outer) == len(body.in_avals) + len(body.out_avals)
+    return is_paired and all(isinstance(x, jax.core.ShapedArray) for x in outer)
+
+
+def _scan_arguments(eqn: Any, args: list[_Value]) -> tuple[list[_Value], ...]:
+    """The constants, the first carries, and the sequences that are scanned."""
+
+    # JAX's versions spell the counts differently, but only a sequence has one axis more
+    # than the body sees.
+    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(var.aval.ndim == aval.ndim for var, aval in pairs)
+
+    body = eqn.params["jaxpr"]
+    end = count_unstacked(eqn.invars, body.in_avals)
+    start = end - count_unstacked(eqn.outvars, body.out_avals)
+    return args[:start], args[start:end], args[end:]
+
+
+def _scan(eqn: Any, args: list[_Value]) -> list[_Value]:
+    """Runs a scan whose steps also put out their products, which it then stacks.
+
+    The gradient of a stack of weights is an output, so the steps become its first axis.
+    That of a shared weight is a carry to which each step adds, so they become tokens.
     """
-    info = jnp.finfo(dtype)
-    square = error = jnp.zeros((), dtype)
-    matrices = [term._matrices(dtype) for term in terms]
-    for i, j in itertools.combinations_with_replacement(range(len(terms)), 2):
-        _, _, rows, columns = terms[i]._sizes()
-        left = _gram(matrices[i][0], matrices[j][0], rows).astype(dtype)
-        right = _gram(matrices[i][1], matrices[j][1], columns)
-        rows = 1 if terms[i].is_lookup or terms[j].is_lookup else rows
-        rounding = float(info.eps) * (math.sqrt(rows) + math.sqrt(columns)) / 2
-        underflow = float(info.tiny) * (columns * abs(left) + rows * abs(right))
-        count = 1 if i == j else 2
-        square += count * jnp.sum(left * right)
-        error += count * jnp.sum(rounding * abs(left * right) + underflow)
-    return square, error
+    constants, firsts, sequences = _scan_arguments(eqn, args)
+    # Within a step, a placeholder stands for all the terms that a carry came with.
+    placeholders = [object() for _ in firsts]
+
+    def step(carries: list[Any], slices: list[Any]) -> tuple[Any, Any]:
+        inputs = [
+            *(_Value(x.array) for x in constants),
+            *(_Value(x, [own]) for x, own in zip(carries, placeholders, strict=True)),
+            *map(_Value, slices),
+        ]
+        results = _evaluate(eqn.params["jaxpr"], inputs)
+        nexts, outputs = results[: len(carries)], results[len(carries) :]
+        added = [
+            _products_beside([own], x.terms)
+            for x, own in zip(nexts, placeholders, strict=True)
+        ]
+        outputs = [_Value(x.array, _products_beside([], x.terms)) for x in outputs]
+        return [x.array for x in nexts], (added, outputs)
+
+    def as_carry(last: jax.Array, first: _Value, added: Any) -> _Value:
+        if first.terms is None or added is None:
+            return _Value(last)
+        return _Value(last, first.terms + [term.summed() for term in added])
+
+    def as_stack(output: _Value) -> _Value:
+        if output.terms is None:
+            return output
+        return _Value(output.array, [term.stacked() for term in output.terms])
+
+    lasts, (added, outputs) = jax.lax.scan(
+        step,
+        [x.array for x in firsts],
+        [x.array for x in sequences],
+        **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
+    )
+    return [*map(as_carry, lasts, firsts, added), *map(as_stack, outputs)]
+
+
+def _products_beside(placeholders: list[object], terms: list[Any] | None) -> Any:
+    """The products in `terms`, or `None` unless the rest is exactly `placeholders`."""
+    if terms is None:
+        return None
+    rest = [term for term in terms if not isinstance(term, Product)]
+    products = [term for term in terms if isinstance(term, Product)]
+    return products if rest == placeholders else None

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import optax_clip as oc
-from optax_clip._per_example._clipped_grad import example_gradient
+from optax_clip._per_example._products import example_gradient
 from tests.reference import wide
 
 
@@ -15,8 +15,25 @@ def normal(seed, **shapes):
     return {k: rng.normal(size=s).astype(np.float32) for k, s in shapes.items()}
 
 
+def filled(shapes):
+    """Random values in place of `init`'s, which is slow to compile and has zeros."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.normal(0, 0.2, x.shape).astype(x.dtype), shapes)
+
+
 def norm(leaves):
     return np.sqrt(sum(np.sum(abs(wide(x)) ** 2) for x in jax.tree.leaves(leaves)))
+
+
+def can_broadcast_transpose():
+    """Older versions of JAX insist on increasing `broadcast_dimensions`."""
+    try:
+        jax.eval_shape(
+            lambda: jax.lax.broadcast_in_dim(np.ones((1, 1)), (1, 1), (1, 0))
+        )
+    except TypeError:
+        return False
+    return True
 
 
 class Oracle:

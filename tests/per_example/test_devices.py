@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.extend import core
 from jax.sharding import AxisType, NamedSharding
 
 import optax_clip as oc
@@ -83,7 +84,7 @@ def test_shard_map_over_examples_and_weights(oracle):
 def test_devices_keep_their_own_sums_where_jax_grad_would(oracle, how):
     def step(params, batch, weights):
         if how == "varying":
-            params = jax.lax.pcast(params, "data", to="varying")
+            params = jax.tree.map(lambda x: x + 0 * weights[0], params)
         grads, info = call(oracle)(params, batch, weights)
         return jax.lax.psum(grads, "data"), info
 
@@ -127,6 +128,36 @@ def test_a_gradient_that_passes_between_examples_is_refused(collective, how):
         jax.eval_shape(f, *args)
 
 
+@pytest.mark.parametrize("params", [{"over": "data"}, {"ring": (("data",), 2)}])
+def test_an_unknown_primitive_that_names_the_axis_is_refused(params):
+    exchange = core.Primitive("exchange")
+    exchange.def_abstract_eval(lambda x, **_: x)
+    identity = jax.custom_vjp(lambda w: w)
+    identity.defvjp(lambda w: (w, None), lambda _, g: (exchange.bind(g, **params),))
+    f = oc.clipped_grad(lambda w, x: identity(w) @ x, 1.0, microbatch_size=1)
+    specs = {"in_specs": (P(), P("data")), "out_specs": (P(), P("data"))}
+    with pytest.raises(ValueError, match=r"along the axis 'data'.*mix"):
+        jax.eval_shape(jax.shard_map(f, mesh=mesh_of(), **specs), np.ones(4), np.eye(4))
+
+
+def test_devices_skip_padding_together_and_keep_their_examples_paired():
+    def loss(experts, x):
+        y = jax.lax.ragged_dot(x[None, None], experts, np.int32([1]))
+        return y.sum(), jax.lax.psum(x, "data")
+
+    def step(experts, x, weights):
+        f = oc.clipped_grad(loss, None, microbatch_size=1, has_aux=True)
+        grads, info = f(experts, x, weights=weights)
+        return jax.lax.psum(grads, "data"), info.aux
+
+    specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": (P(), P("data"))}
+    f = jax.jit(jax.shard_map(step, mesh=mesh_of(), check_vma=False, **specs))
+    x, weights = np.float32([1, 2, 3, 10, 20, 30]), np.float32([0, 0, 1, 1, 0, 0])
+    grads, pairs = f(np.ones((1, 1, 1), np.float32), x, weights)
+    assert grads == 13
+    np.testing.assert_array_equal(pairs, [11, 0, 33] * 2)
+
+
 def test_collectives_that_no_gradient_passes_are_allowed(oracle):
     def counting(params, example):
         one = jax.lax.psum(jnp.sum(example[0] >= 0), "data") / 4
@@ -140,6 +171,27 @@ def test_collectives_that_no_gradient_passes_are_allowed(oracle):
     specs = {"in_specs": (P(), P("data"), P("data")), "out_specs": (P(), P("data"))}
     f = jax.jit(jax.shard_map(step, mesh=mesh_of(), **specs))
     oracle.check(f(PARAMS, BATCH, WEIGHTS), weights=WEIGHTS)
+
+
+def test_the_order_of_padding_that_a_sharded_batch_needs():
+    f = jax.jit(oc.clipped_grad(jnp.multiply, None, microbatch_size=2))
+    order = np.arange(8).reshape(-1, 2).T.ravel()
+    split = NamedSharding(mesh_of(), P("data"))
+    x, weights = jax.device_put((np.float32(order + 1), order < 3), split)
+    grads, info = f(1.0, x, weights=weights)
+    assert (grads, np.count_nonzero(info.losses)) == (6, 4)
+
+
+def test_moving_the_padding_keeps_the_work_split_under_in_shardings():
+    def step(w, x, weights):
+        f = oc.clipped_grad(lambda w, x: jnp.sin(x @ w).sum(), 1.0, microbatch_size=8)
+        return f(w, x, weights=weights)[0]
+
+    shardings = [NamedSharding(mesh_of(), x) for x in (P(), P("data"), P("data"))]
+    args = np.ones((5, 7), "f4"), np.ones((24, 9, 5), "f4"), np.ones(24, "f4")
+    text = jax.jit(step, in_shardings=shardings).lower(*args).compile().as_text()
+    shapes = re.findall(r"f32\[([\d,]+)\]\S* cosine\(", text)
+    assert {np.prod(np.int32(x.split(","))) for x in shapes} == {4 * 9 * 7}
 
 
 def test_a_sharded_batch_is_never_gathered(oracle):

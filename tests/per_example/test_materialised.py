@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_clip as oc
 from tests.helpers import array, assert_close
+from tests.per_example.oracle import norm, normal
 
 NAMES = ["per_example_global_norm_clip", "per_example_layer_norm_clip"]
 both = pytest.mark.parametrize("name", NAMES)
@@ -37,6 +38,20 @@ def test_float16_is_summed_wide(name):
     result, count = run(oc, name, array([300, 400], dtype=jnp.float16), 1.0)
     assert (result.dtype, count) == (jnp.float16, 1)
     assert_close(result, [[0.6, 0.8]])
+
+
+@both
+@pytest.mark.usefixtures("full_compiler", "backend")
+def test_what_was_computed_in_16_bits_never_passes_the_limit(name):
+    @jax.jit
+    def clip(a, b):
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+        grads = jnp.einsum("ei,ej->eij", a, b).mT.astype(jnp.float32)
+        return getattr(oc, name)(grads, 1.0)[0]
+
+    for seed in range(20):
+        result = clip(**normal(seed, a=(1, 64), b=(1, 64)))
+        assert 1 - 1e-5 < norm(result) < 1 + 1e-6
 
 
 @both

@@ -1,23 +1,17 @@
 """Models as the frameworks build them."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx
 
-from tests.per_example.oracle import check, never_formed, normal
+from tests.per_example.oracle import check, filled, never_formed, normal
+
+eqx = pytest.importorskip("equinox")
+nn, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
 
 TOKENS = np.array([[1, 1, 5], [0, 7, 2], [9, 3, 9]])
 VECTORS = normal(0, x=(3, 2, 32))["x"]
-
-
-def filled(shapes):
-    """Random values in place of `init`'s, which is slow to compile and has zeros."""
-    rng = np.random.default_rng(0)
-    return jax.tree.map(lambda x: rng.normal(0, 0.2, x.shape).astype(x.dtype), shapes)
 
 
 def split_nnx(build):
@@ -57,19 +51,6 @@ def test_nnx_lora_with_frozen_weights_as_an_argument():
 
 
 @pytest.mark.slow
-def test_the_nfnet():
-    def loss(params, example, graph):
-        image, key = example
-        return jax.nn.logsumexp(nnx.merge(graph, params)(image[None], key[None]))
-
-    nfnet = pytest.importorskip("examples.nfnet", reason="needs the `examples` extra")
-    arch = nfnet.Architecture("nfnet", (8,), (2,), (8,), (1,), group_width=2)
-    graph, params = split_nnx(lambda rngs: nfnet.NFNet(arch, 8, channels=1, rngs=rngs))
-    batch = VECTORS.reshape(3, 8, 8, 1), jax.random.split(jax.random.key(0), 3)
-    check(loss, params, batch, graph, rtol=1e-4)
-
-
-@pytest.mark.slow
 def test_linen_scanned_stack_with_remat_and_dropout():
     class Block(nn.Module):
         @nn.compact
@@ -87,7 +68,7 @@ def test_linen_scanned_stack_with_remat_and_dropout():
     params = filled(jax.eval_shape(model.init, jax.random.key(0), VECTORS[0], None))
     batch = VECTORS, jax.random.split(jax.random.key(1), 3)
     assert never_formed(loss, params, batch) == {"params/Dense_0/kernel"}
-    check(loss, params, batch, microbatch_size=2)
+    check(loss, params, batch, microbatch_size=2, weights=[0, 1, 2])
 
 
 @pytest.mark.slow

@@ -135,9 +135,95 @@ def test_low_precision(stored, computed):
     )
 
 
+def two_layers(params, x):
+    w, v, b = (each.astype(x.dtype) for each in params)
+    return jnp.sum(jnp.square(jnp.tanh(x @ w + b) @ v), dtype=jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("stored", "computed"),
+    [("float32", "bfloat16"), ("bfloat16", "bfloat16"), ("float16", "float16")],
+)
+@pytest.mark.usefixtures("full_compiler", "backend")
+def test_no_example_passes_the_limit_in_16_bits(stored, computed):
+    f = jax.jit(oc.clipped_grad(two_layers, 1.0, dtype=jnp.float32))
+    for seed in range(20):
+        *params, x = normal(seed, w=(64, 64), v=(64, 64), b=64, x=(1, 1, 64)).values()
+        params, x = [(w / 8).astype(stored) for w in params], x.astype(computed)
+        assert 1 - 1e-5 < norm(f(params, x)[0]) < 1 + 1e-6
+    assert never_formed(two_layers, params, x) == {"0", "1"}
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_broadcast_gradient_that_overflows():
+    f = jax.jit(oc.clipped_grad(lambda w, x: x * w.sum(), 1.0))
+    grads, info = f(np.ones((128, 128), np.float32), np.float32([1e25, 1]))
+    np.testing.assert_allclose(grads, 2 / 128, 1e-5)
+    np.testing.assert_allclose(info.norms, [1.28e27, 128], 1e-5)
+
+
+def test_a_limit_whose_square_underflows():
+    batch = examples()
+    batch["a"][:], batch["g"][:], batch["b"][:] = 0, 0, 1e-21
+    assert norm(run(batch, 1e-25, only(0))[0]) <= 1e-25
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(None, jnp.bfloat16([256, 260])), ("float32", np.float32([257, 259]))],
+)
+def test_the_dtype_of_the_sum(dtype, expected):
+    f = jax.jit(oc.clipped_grad(jnp.multiply, 1.0, dtype=dtype))
+    w, batch = jnp.zeros((), jnp.bfloat16), jnp.ones(259, jnp.bfloat16)
+    sums = [f(w, batch, weights=np.arange(259) < n)[0] for n in (257, 259)]
+    np.testing.assert_array_equal(jnp.stack(sums), expected, strict=True)
+
+
+def test_a_wider_dtype_is_summed_wide_and_complex_stays_complex():
+    def loss(params, x):
+        return params[0] * x + params[1].imag
+
+    params, batch = (np.float32(0), np.complex64(0)), np.float32([2**24, 1])
+    with jax.enable_x64():
+        grads, _ = oc.clipped_grad(loss, None, dtype=np.float64)(params, batch)
+    assert jax.device_get(grads) == (2**24 + 1, -2j)
+    assert [x.dtype for x in grads] == [np.float64, np.complex128]
+
+
+@functools.partial(jax.jit, static_argnames="nonfinite")
+def run_parts(batch, limits, nonfinite="propagate"):
+    return oc.clipped_grad(linear, limits, nonfinite=nonfinite)(PARAMS, batch)
+
+
+@pytest.mark.parametrize("scale", [1, 1e30])
+@pytest.mark.parametrize("limits", [(5.0, 45.0), (np.inf, 1.0), (0.0, np.inf)])
+def test_each_part_is_clipped_by_its_own_norm(limits, scale):
+    batch, limits = examples(), dict(zip(PARAMS, limits, strict=True))
+    batch["b"][1] *= scale
+    grads, info = run_parts(batch, limits)
+    kernels = np.einsum("eta,etg->eag", batch["a"], batch["g"], dtype=float)
+    for name, each in {"bias": batch["b"].astype(float), "kernel": kernels}.items():
+        expected = sum(x * min(1, limits[name] / norm(x)) for x in each)
+        np.testing.assert_allclose(info.norms[name], [*map(norm, each)], 1e-5)
+        assert norm(np.asarray(grads[name]) - expected) <= 1e-5 * norm(expected)
+
+
+def test_nan_in_one_part_decides_for_the_whole_example():
+    batch, limits = examples(), {"bias": 1.0, "kernel": 2.0}
+    batch["a"][2], batch["b"][2] = 0, 0
+    others, _ = jax.device_get(run_parts(batch, limits))
+    batch["a"][2], batch["b"][2] = np.nan, 1
+    grads, info = run_parts(batch, limits)
+    assert all(np.isnan(x).all() for x in grads.values())
+    assert np.isnan(info.norms["kernel"][2])
+    np.testing.assert_allclose(info.norms["bias"][2], 32**0.5, 1e-6)
+    for name, value in run_parts(batch, limits, "zero")[0].items():
+        np.testing.assert_allclose(value, others[name], 1e-5, 1e-7)
+
+
 def test_float64_and_complex():
     def loss(params, x):
-        return jnp.sum(abs(x @ params["real"] @ params["complex"]) ** 2)
+        return jnp.sum(abs((x @ params["real"] + 0j) @ params["complex"]) ** 2)
 
     raw = normal(0, w=(3, 16, 16), x=(3, 16))
     w, x = raw["w"].astype(float), raw["x"].astype(float)
@@ -155,7 +241,8 @@ def test_derivatives():
         return jnp.tensordot(weights * jnp.minimum(1, limit / norms), grads, 1)
 
     def ours(w, batch, weights, limit):
-        return oc.clipped_grad(loss, limit)(w, batch, weights=weights)[0]
+        f = oc.clipped_grad(loss, limit, microbatch_size=1)
+        return f(w, batch, weights=weights)[0]
 
     args = *normal(0, w=(8, 8), x=(3, 8)).values(), np.float32([1, 0, 2]), 4.0
     got, expected = (

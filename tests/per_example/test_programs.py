@@ -5,10 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import core
 
 import optax_clip as oc
-from optax_clip._per_example import _clipped_grad, _products
-from tests.per_example.oracle import check, never_formed, normal
+from tests.per_example.oracle import (
+    can_broadcast_transpose,
+    check,
+    never_formed,
+    normal,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +34,10 @@ def repeat(step, x, xs=None):
 
 def heads(w, x):
     return jnp.einsum("thd,hdk->thk", x.reshape(-1, 2, N // 2), w).reshape(len(x), -1)
+
+
+def tied(w, x, i):
+    return jnp.tanh(x * w[i]) @ w.T
 
 
 # From a weight, tokens `x` and their indices to new tokens; and the weight's shape.
@@ -52,7 +61,9 @@ FACTORED = {
     "columns": (lambda w, x, i: x * w[:, i].T, (N, N)),
     "clipped_index": (lambda w, x, i: x * jnp.take(w, i, 0, mode="clip"), (N, N)),
     "filled_index": (lambda w, x, i: x * jnp.take(w, i, 0, fill_value=1), (N, N)),
-    "tied": (lambda w, x, i: jnp.tanh(x * w[i]) @ w.T, (N, N)),
+    "tied": (tied, (N, N)),
+    "padding_row": (lambda w, x, i: x * w.at[3].set(0)[i], (N, N)),
+    "tied_padding_row": (lambda w, x, i: tied(w.at[-1].set(0), x, i), (N, N)),
     "recurrent": (lambda w, x, i: repeat(lambda x, _: x @ w, x), (N, N)),
     "stack": (lambda w, x, i: repeat(jnp.matmul, x, w), (2, N, N)),
     "stack_of_tables": (lambda w, x, i: repeat(lambda x, w: x * w[i], x, w), (2, N, N)),
@@ -74,6 +85,7 @@ FORMED = {
     ),
     "part_of_a_row": (lambda w, x, i: x * w[i, 1:], (N, N + 1)),
     "two_indices": (lambda w, x, i: x * w[i, i], (N, N, N)),
+    "padding_value": (lambda w, x, i: x * w.at[3, 1].set(0)[i], (N, N)),
     "branch": (
         lambda w, x, i: lax.cond(i[0] > 0, jnp.matmul, lambda x, w: x, x, w),
         (N, N),
@@ -107,27 +119,64 @@ def program(*steps):
 @pytest.mark.parametrize(
     "names", np.array_split([*PROGRAMS], 5), ids=lambda names: "-".join(names)
 )
+@pytest.mark.usefixtures("whatever_it_costs")
 def test_each_program(names):
     loss, params = program(*((str(name), name) for name in names))
     assert never_formed(loss, params, BATCH) == {*names} & {*FACTORED}
     check(loss, params, BATCH, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_programs(seed, monkeypatch):
-    def whatever_it_costs(dense, terms):
-        roomy = jax.ShapeDtypeStruct((10**9,), dense.dtype)
-        form = _products.cheaper_form(roomy, terms)
-        return dense if form is roomy else form
+def test_an_unsigned_index_beyond_int32_is_clipped_to_the_last_row():
+    def loss(table, index):
+        return jnp.take(table, index, axis=0, mode="clip").sum()
 
-    monkeypatch.setattr(_clipped_grad, "cheaper_form", whatever_it_costs)
-    rng = np.random.default_rng(seed)
-    names = [*rng.choice([*FACTORED], 4), *rng.choice([*FORMED], seed % 3 // 2)]
-    # Steps share a weight wherever its shape allows.
-    steps = [(str(PROGRAMS[name][1]), name) for name in rng.permutation(names)]
-    weights = rng.permutation([0, 0.5, 1, 2])
-    size = [None, 1, 2, 3][seed % 4]
-    check(*program(*steps), BATCH, weights=weights, microbatch_size=size, rtol=1e-4)
+    table, batch = np.zeros((500, 4), np.float32), np.uint32([2**31 + 5])
+    assert never_formed(loss, table, batch)
+    grads, _ = oc.clipped_grad(loss, None)(table, batch)
+    np.testing.assert_array_equal(grads, np.outer(np.arange(500) == 499, np.ones(4)))
+
+
+@pytest.mark.skipif(not can_broadcast_transpose(), reason="this JAX refuses it")
+def test_a_broadcast_that_transposes():
+    @jax.custom_vjp
+    def transpose(w):
+        return w.T
+
+    def backward(_, g):
+        return (lax.broadcast_in_dim(g, (32, 64), (1, 0)),)
+
+    def loss(w, x):
+        return jnp.sum(jnp.sin(x @ transpose(w)))
+
+    transpose.defvjp(lambda w: (w.T, None), backward)
+    check(loss, *normal(0, w=(32, 64), x=(3, 2, 64)).values())
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "factored"),
+    [("copy", {}, True), ("copy", {"twice": True}, False), ("copy2", {}, False)],
+)
+def test_a_new_name_or_parameter_is_formed(name, params, factored):
+    """The primitive stands for JAX's `copy`, as a later version might change it."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    identity = jax.custom_vjp(lambda w: w)
+    identity.defvjp(lambda w: (w, None), lambda _, g: (primitive.bind(g, **params),))
+
+    def loss(w, x):
+        return jnp.sum(jnp.sin(x @ identity(w)))
+
+    w, x = normal(0, w=(N, N), x=(2, N)).values()
+    assert bool(never_formed(loss, w, x)) == factored
+
+
+def test_one_example_at_a_time_needs_no_vmap():
+    def loss(experts, example):
+        return jnp.sum(jnp.sin(lax.ragged_dot(example[0], experts, example[1])))
+
+    experts, x = normal(0, experts=(2, 4, 4), x=(3, 5, 4)).values()
+    batch = x, np.int32([[2, 3], [5, 0], [1, 4]])
+    check(loss, experts, batch, microbatch_size=1, weights=[1, 0, 2])
 
 
 def test_the_choice_follows_the_cost():
@@ -148,6 +197,16 @@ def test_temporaries_do_not_grow_as_batch_times_weights():
     f = jax.jit(oc.clipped_grad(loss, 1.0))
     memory = f.lower(params, np.zeros((64, 2), int)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 6 * sum(x.nbytes for x in params.values())
+
+
+def test_a_padding_row_costs_no_memory_for_each_example():
+    def temporaries(prepare):
+        f = oc.clipped_grad(lambda w, ids: jnp.sum(jnp.sin(prepare(w)[ids])), 1.0)
+        table = jax.ShapeDtypeStruct((50_000, 256), np.float32)
+        compiled = jax.jit(f).lower(table, np.zeros((64, 16), int)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(lambda w: w.at[0].set(0)) < 1.1 * temporaries(lambda w: w)
 
 
 def test_micro_batches_bound_the_temporaries():
