@@ -16,8 +16,8 @@ import numpy as np
 import optax
 
 from benchmarks.accelerators import chips
-from benchmarks.per_example.rivals import PLAIN, rivals
-from benchmarks.per_example.workloads import WORKLOADS, Workload
+from benchmarks.per_example.rivals import OURS, PLAIN, rivals
+from benchmarks.per_example.workloads import WORKLOADS, Inputs, Workload
 
 _MOST_BYTES = 2e9
 """A rival with more temporaries than this is compiled, but not run."""
@@ -28,30 +28,29 @@ def _temporaries(compiled: Any) -> int:
 
 
 def _time(
-    programs: Mapping[str, Any], args: Any, repeats: int
+    programs: Mapping[str, Any], inputs: Inputs, repeats: int
 ) -> dict[str, list[float]]:
     """Checks that the clipped sums agree, then runs the programs in turn."""
-    ours = programs["clipped_grad"](*args)
-    for name, program in programs.items():
-        gap = optax.tree.norm(optax.tree.sub(program(*args), ours)) / optax.tree.norm(
-            ours
-        )
+    sums = {name: program(inputs) for name, program in programs.items()}
+    ours = next(total for name, total in sums.items() if name.startswith(OURS))
+    for name, total in sums.items():
+        gap = optax.tree.norm(optax.tree.sub(total, ours)) / optax.tree.norm(ours)
         if name != PLAIN and not gap < 1e-2:
-            raise RuntimeError(f"{name!r} differs from `clipped_grad` by {gap:.2g}.")
+            raise RuntimeError(f"{name!r} differs from `{OURS}` by {gap:.2g}.")
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     for _ in range(repeats):
         for name, program in programs.items():
             # A quick program runs for a while, so that the one before does not matter.
             began, calls = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < 0.3:
-                jax.block_until_ready(program(*args))
+                jax.block_until_ready(program(inputs))
                 calls += 1
             seconds[name].append(elapsed / calls)
     return seconds
 
 
 def _report(case: str, workload: Workload, args: argparse.Namespace) -> None:
-    inputs = jax.device_put((workload.params, workload.batch))
+    inputs = jax.device_put(workload.inputs)
     if args.chip:
         mesh = jax.sharding.Mesh(chips.devices(args.chip)[:1], "chip")
         place = jax.sharding.NamedSharding(mesh, jax.P())
@@ -59,11 +58,11 @@ def _report(case: str, workload: Workload, args: argparse.Namespace) -> None:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), inputs
         )
     programs = {
-        name: jax.jit(rival).lower(*inputs).compile()
-        for name, rival in rivals(workload.loss, args.microbatch_sizes).items()
+        name: jax.jit(rival).lower(inputs).compile()
+        for name, rival in rivals(workload).items()
     }
     fitting = {k: x for k, x in programs.items() if _temporaries(x) < _MOST_BYTES}
-    seconds = {} if args.chip else _time(fitting, inputs, args.repeats)
+    seconds = _time(fitting, inputs, args.repeats) if fitting and not args.chip else {}
     for name, program in programs.items():
         timing = ["", "", ""]
         if name in seconds:
@@ -83,7 +82,6 @@ def main() -> None:
         "python -m benchmarks.per_example", description=__doc__
     )
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
-    parser.add_argument("--microbatch-sizes", nargs="*", type=int, default=[4])
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds per model")
     parser.add_argument(
         "--chip", choices=chips.CHIPS, help="only compile, for this chip"
@@ -91,10 +89,6 @@ def main() -> None:
     args = parser.parse_args()
     if args.repeats < 2:
         parser.error(f"--repeats must be at least 2; got {args.repeats}")
-    if any(size not in (1, 2, 4, 8) for size in args.microbatch_sizes):
-        parser.error(
-            "--microbatch-sizes must be 1, 2, 4 or 8, which divide every batch"
-        )
     if args.chip:
         chips.configure()
         how = f"compiled for one {args.chip}, not run"
