@@ -5,7 +5,7 @@ The file is a CSV with the columns `step,loss,norm`, and a row for each step.
 
 import argparse
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,6 @@ import optax
 
 import optax_clip as oc
 
-CANDIDATES: dict[str, Callable[[], optax.GradientTransformationExtraArgs]] = {
-    "clip_by_global_norm(1.0)": lambda: oc.clip_by_global_norm(1.0),
-    "zclip()": oc.zclip,
-    "zclip(max_norm=None)": lambda: oc.zclip(max_norm=None),
-    "auto_clip(99.0, window=1000)": lambda: oc.auto_clip(99.0, window=1000),
-    "skip_bad_steps(...)": lambda: oc.skip_bad_steps(optax.identity()),
-}
 # A spike is a norm over this many times the median of these many before it.
 SPIKE_RATIO, SPIKE_WINDOW = 3, 128
 
@@ -55,14 +48,18 @@ def read(path: Path) -> Trace:
     """Raises a `ValueError` that names the line, unless each row is the next step."""
     rows: list[list[float]] = []
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file, restval="", skipinitialspace=True)
-        header = list(reader.fieldnames or [])
+        reader = csv.DictReader(file, restval="")
+        header = reader.fieldnames = [
+            x.strip().lower() for x in reader.fieldnames or []
+        ]
         if any(header.count(column) != 1 for column in Trace._fields):
             raise ValueError(
                 "line 1 must name the columns step, loss and norm once each, with "
                 f"commas between them; got {header}."
             )
         for row in reader:
+            if not any(str(value).strip() for value in row.values()):
+                continue
             rows.append(_parse(row, where := f"line {reader.line_num}"))
             if len(rows) > 1 and rows[-1][0] != rows[-2][0] + 1:
                 raise ValueError(
@@ -86,30 +83,42 @@ def replay(tx: Any, trace: Trace) -> tuple[Any, np.ndarray]:
     return state, np.asarray(norms)
 
 
-def rises(norms: np.ndarray) -> np.ndarray:
-    """Each norm over the median of the window before it, or 0 without a full window."""
-    finite, result = np.where(np.isfinite(norms), norms, np.inf), np.zeros(len(norms))
+def medians(norms: np.ndarray) -> np.ndarray:
+    """The median of the window before each step, or inf until a window is full."""
+    ordered = np.nan_to_num(norms, nan=np.inf, posinf=np.inf)
+    result = np.full(len(norms), np.inf)
     for step in range(SPIKE_WINDOW, len(norms)):
-        if 0 < (median := np.median(finite[step - SPIKE_WINDOW : step])) < np.inf:
-            result[step] = finite[step] / median
+        result[step] = np.median(ordered[step - SPIKE_WINDOW : step])
     return result
 
 
-def comparison(trace: Trace) -> Iterator[str]:
-    rise = rises(trace.norm)
-    is_spike, norms = rise > SPIKE_RATIO, trace.norm.astype(np.float32)
+def candidates(report: oc.Report) -> dict[str, Any]:
+    """What needs only the global norm. One limit is taken from the run's own report."""
+    limit = float(f"{np.nan_to_num(report.quantile(0.9), nan=1):.2g}")
+    return {
+        "clip_by_global_norm(1.0)": oc.clip_by_global_norm(1.0),
+        f"clip_by_global_norm({limit})": oc.clip_by_global_norm(limit),
+        "zclip()": oc.zclip(),
+        "zclip(max_norm=None)": oc.zclip(max_norm=None),
+        "auto_clip(99.0, window=1000)": oc.auto_clip(99.0, window=1000),
+        "skip_bad_steps(...)": oc.skip_bad_steps(optax.identity()),
+    }
+
+
+def comparison(trace: Trace, report: oc.Report) -> Iterator[str]:
+    norms = trace.norm.astype(np.float32)
+    ceiling = SPIKE_RATIO * medians(norms)
+    is_spike = np.isfinite(ceiling) & ~(norms <= ceiling)
     yield (
         f"| candidate | steps changed | of them by over half | of {is_spike.sum()} "
-        "spikes, still one |"
+        f"spikes, still over {SPIKE_RATIO} times the median |"
     )
     yield "|---|--:|--:|--:|"
-    for name, make in CANDIDATES.items():
-        _, passed = replay(make(), trace)
+    for name, tx in candidates(report).items():
+        _, passed = replay(tx, trace)
         changed = (passed < norms) | (np.isfinite(passed) & ~np.isfinite(norms))
         halved = changed & ~(passed >= norms / 2)
-        with np.errstate(invalid="ignore"):
-            kept = np.where(changed, passed / np.where(changed, norms, 1), 1)
-            left = is_spike & (rise * kept > SPIKE_RATIO)
+        left = is_spike & ~(passed <= ceiling)
         yield (
             f"| `{name}` | {changed.sum():,} ({changed.mean():.1%}) "
             f"| {halved.sum():,} | {left.sum()} |"
@@ -118,7 +127,7 @@ def comparison(trace: Trace) -> Iterator[str]:
 
 def watched(trace: Trace) -> oc.Report:
     """The report of the recommended chain, with a window over the whole run."""
-    guarded = oc.skip_bad_steps(oc.zclip())
+    guarded = oc.skip_bad_steps(oc.clip_by_global_norm(1.0), num_stds=None)
     tx = optax.chain(oc.watch(window=len(trace.step), loss_name="value"), guarded)
     return oc.report(replay(tx, trace)[0])
 
@@ -135,10 +144,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (OSError, ValueError, csv.Error) as error:
         parser.error(f"{args.path}: {error}")
 
-    print(*comparison(trace), sep="\n")
+    report = watched(trace)
+    print(*comparison(trace, report), sep="\n")
     if first := int(trace.step[0]):
         print(f"\nThe report counts from 0, which is step {first} of the file.")
-    report = watched(trace)
     print(f"\n{report}")
     if args.plot:
         report.plot().savefig(args.plot)

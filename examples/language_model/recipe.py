@@ -124,6 +124,7 @@ def make_optimizer(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         optimizer = oc.skip_bad_steps(optimizer, name="skip")
     watcher = oc.watch(
         stacks={"blocks": 0} if recipe.model == "scanned" else None,
+        loss_name="value",
         window=min(recipe.steps, _MOST_PLOTTED_STEPS),
     )
     return optax.chain(watcher, optimizer)

@@ -21,7 +21,8 @@ from optax_clip._state import History
 _LEAST_RATIOS = 2.8, 5.0
 _DEVIATIONS = 7.0, 10.0
 # A level is little trusted before it has seen this many norms.
-_WARMUPS = 20, 56
+WARMUP = 20
+_WARMUPS = WARMUP, 56
 # Levels and deviations follow about this many steps.
 _LEVEL_MEMORY, _DEVIATION_MEMORY = 16, 64
 # This many high steps in a row, without a further climb, are a new level.
@@ -31,7 +32,6 @@ _PATIENCE = 25
 _LAST_LOSSES, _LOSS_MEMORY = 16, 128
 # A high loss is above those few by this many such changes, and this share of its size.
 _LOSS_CHANGES, _LEAST_LOSS_RISE = 2.0, 0.01
-_LOSS_WARMUP = 20
 
 # The middle of a bin of the histogram is then within 4.5% of all that is in it.
 _BINS_PER_DOUBLING = 8
@@ -230,7 +230,7 @@ def follow_loss(
     )
     margin = _LOSS_CHANGES * jnp.abs(jnp.diff(capped)).max()
     margin = jnp.maximum(margin, _LEAST_LOSS_RISE * jnp.abs(top))
-    is_high = (seen >= _LOSS_WARMUP) & (loss - top > margin)
+    is_high = (seen >= WARMUP) & (loss - top > margin)
 
     # A loss at the threshold ranks with a norm of three times its level.
     has_scale = is_high & (margin > 0)

@@ -12,6 +12,7 @@ import numpy as np
 
 from optax_clip._monitoring import _text
 from optax_clip._monitoring._incidents import (
+    WARMUP,
     Incident,
     Layer,
     bin_middles,
@@ -98,6 +99,8 @@ class Report:
         steps = _text.counted(self.steps, "step")
         summary = f"{self.name}: {steps}, {self.nonfinite_steps:,} not finite, {found}"
         yield [summary, *self._chain]
+        if 0 < self.steps < WARMUP:
+            yield ["In so few steps, a spike may be taken for the usual level."]
         yield _text.incident_table(self.incidents, self._peaks)
         if self._counts.any():
             limits = _text.limits(self._counts)

@@ -30,7 +30,7 @@ class Peak(NamedTuple):
     """The worst of an incident's steps."""
 
     ratio: float
-    """The largest of any norm over its usual one, or inf if one was not finite."""
+    """The largest of a high norm over its usual one: 1 if none was, inf for NaN."""
     loss: tuple[float, float] | None
     """The largest loss (NaN if one was not finite) and the usual one, if watched."""
 
@@ -146,7 +146,7 @@ def clipper_lines(clipper: Clipper) -> list[str]:
     )
 
 
-def _row(step: str, where: str, layer: Layer | Incident) -> Row:
+def _row(step: str, where: str, layer: Layer) -> Row:
     has_ratio = layer.usual and math.isfinite(layer.norm)
     usual = _number(layer.usual) if layer.usual else "-"
     ratio = _number(layer.norm / layer.usual) if has_ratio else "-"
@@ -154,7 +154,7 @@ def _row(step: str, where: str, layer: Layer | Incident) -> Row:
 
 
 def _remark(text: str) -> Row:
-    return "", f"  {text}", "", "", ""
+    return "", f"  {text}"
 
 
 def _place(layers: Sequence[Layer]) -> str:
@@ -189,32 +189,30 @@ def _layer_rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
         yield _row("", f"  {notable[0].path} +{count - 1} more", notable[0])
 
 
-def _peak_rows(incident: Incident, peak: Peak) -> Iterator[Row]:
-    """What the norms of the first step do not show."""
-    whole = Layer("", incident.norm, incident.usual)
+def _rows(incident: Incident, peak: Peak, *, in_full: bool) -> Iterator[Row]:
+    """The whole tree and the loss, the layers, and how much worse later steps were."""
+    last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
+    where = "only the loss" if peak.loss and peak.ratio == 1 else "global norm"
+    whole = Layer(where, incident.norm, incident.usual)
+    yield *_row(f"{incident.step}{last}", where, whole), *map(_number, peak.loss or ())
+    yield from _layer_rows(incident, in_full=in_full)
+
     first = max(prominence(x, incident.usual) for x in (whole, *incident.layers[:1]))
-    if incident.length > 1 and peak.ratio > 1.5 * first:
+    if incident.length > 1 and peak.ratio > 1.5 * max(first, 1):
         if math.isfinite(peak.ratio):
-            yield "", "  then up to", "", "", _number(peak.ratio)
+            yield *_remark("then up to"), "", "", _number(peak.ratio)
         else:
             yield _remark("then not finite")
-    if peak.loss and math.isfinite(peak.loss[0]):
-        label = "largest loss" if incident.length > 1 else "loss"
-        yield "", label, *map(_number, peak.loss), ""
-    elif peak.loss:
-        yield "", "loss not finite", "", "", ""
 
 
 def incident_table(incidents: Sequence[Incident], peaks: Sequence[Peak]) -> list[str]:
     if not incidents:
         return []
-    rows: list[Row] = [("step", "where", "norm", "usual", "ratio")]
+    of_loss = ("loss", "usual") if any(peak.loss for peak in peaks) else ()
+    rows: list[Row] = [("step", "where", "norm", "usual", "ratio", *of_loss)]
     for incident, peak in zip(incidents, peaks, strict=True):
-        last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
-        rows.append(_row(f"{incident.step}{last}", "global norm", incident))
-        rows += _layer_rows(incident, in_full=len(incidents) <= _MOST_IN_FULL)
-        rows += _peak_rows(incident, peak)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows += _rows(incident, peak, in_full=len(incidents) <= _MOST_IN_FULL)
+    widths = [max(map(len, x)) for x in itertools.zip_longest(*rows, fillvalue="")]
     room = min(widths[1], _WIDTH - (sum(widths) - widths[1]) - 2 * (len(widths) - 1))
     lines = []
     for step, where, *numbers in rows:
@@ -239,7 +237,6 @@ def limits(counts: np.ndarray) -> list[str]:
     for share in _SHARES:
         if share * ends[-1] >= _LEAST_CLIPPED:
             edge = bin_end(counts, np.searchsorted(ends, (1 - share) * ends[-1]))
-            offers.append(
-                f"{100 * share:g}% at {_number(float(upwards.create_decimal(edge)))}"
-            )
+            limit = float(upwards.create_decimal(edge))
+            offers.append(f"{100 * share:g}% at {_number(limit)}")
     return [f"a limit would clip at most: {', '.join(offers)}"] if offers else []

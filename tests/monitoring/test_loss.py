@@ -67,7 +67,9 @@ def test_a_loss_that_is_not_finite_is_reported_and_not_stored(value):
     state = run(losses)
     assert spans(state) == [(0, 1), (1000, 2), (STEPS - 1, 1)]
     assert oc.report(state).nonfinite_steps == 4
-    assert str(oc.report(state)).count("loss not finite") == 3
+    assert (
+        len(re.findall(r"only the loss +1 +\S+ +\S+ +nan ", str(oc.report(state)))) == 3
+    )
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 
@@ -76,14 +78,12 @@ def test_the_table_and_the_plot_show_the_loss():
     losses[2900:2903], norms[2900:2903] = [-2, 5, -1], [10, 20, 500]
     losses[2100:2102], norms[100] = 1e6, 50
     report = oc.report(run(losses, norms))
-    assert [re.sub(" +", " ", x).strip() for x in str(report).splitlines()[3:10]] == [
-        "100 global norm 50 1 50",
-        "loss -2 -2",
-        "2100-2101 global norm 1 1 1",
-        "largest loss 1e+06 -2",
-        "2900-2902 global norm 10 1 10",
+    assert [re.sub(" +", " ", x).strip() for x in str(report).splitlines()[2:7]] == [
+        "step where norm usual ratio loss usual",
+        "100 global norm 50 1 50 -2 -2",
+        "2100-2101 only the loss 1 1 1 1e+06 -2",
+        "2900-2902 global norm 10 1 10 5 -2",
         "then up to 500",
-        "largest loss 5 -2",
     ]
     steps, drawn = report.plot().axes[0].lines[0].get_data()
     np.testing.assert_array_equal(drawn, losses[steps])
@@ -100,9 +100,7 @@ def test_a_loss_that_is_added_in_mid_run_is_shown_from_there():
     assert np.isnan(oc.report(state).plot().axes[0].lines[0].get_ydata()).all()
     state = run(7 * ONES, norms, state)
     assert spans(state) == [(100, 1), (STEPS + 100, 1)]
-    assert re.findall(r"(\d+) +global norm.*\n +loss +7 +7", str(oc.report(state))) == [
-        "3100"
-    ]
+    assert re.findall(r"(\d+) +global norm.* 7 +7\n", str(oc.report(state))) == ["3100"]
 
 
 def test_devices_agree_on_the_mean_loss():

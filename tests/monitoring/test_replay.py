@@ -7,14 +7,15 @@ from benchmarks import replay
 
 
 def test_a_spike_that_a_fixed_limit_lets_through(tmp_path, capsys):
-    norms = np.full(300, 0.2)
+    norms = np.full(300, 0.19)
     norms[[200, 250]] = 0.9, np.nan
     rows = [f"{norm},x,{step},3.0" for step, norm in enumerate(norms, 1)]
     path = tmp_path / "run.csv"
-    path.write_text("\r\n".join(["norm,note,step,loss", *rows, ""]), "utf-8-sig")
+    path.write_text("\r\n".join(["Norm,note, step ,loss", *rows, ",,,"]), "utf-8-sig")
     replay.main([str(path), "--plot", str(tmp_path / "plot.png")])
     out = capsys.readouterr().out
     assert "| `clip_by_global_norm(1.0)` | 0 (0.0%) | 0 | 2 |" in out
+    assert "| `clip_by_global_norm(0.2)` | 1 (0.3%) | 1 | 1 |" in out
     assert "| `zclip()` | 1 (0.3%) | 1 | 1 |" in out
     assert "| `skip_bad_steps(...)` | 2 (0.7%) | 2 | 0 |" in out
     assert "step 1 of the file" in out

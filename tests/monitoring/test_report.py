@@ -78,9 +78,10 @@ def test_long_paths_keep_both_ends_and_the_rest_of_a_block_is_named():
     block = {"long" * 30 + name: array(1, np.nan) for name in "abcde"}
     _, state = step(oc.watch(stacks={"blocks": 0}), {"blocks": block, "head": 1.0})
     lines = str(oc.report(state)).splitlines()
+    assert lines[2].startswith("In so few steps")
     assert max(map(len, lines)) == 80
-    assert re.search(r" blocks/long\w+\.\.\.\w+longa\[1\] +nan", lines[4])
-    assert lines[6].strip() == "and 3 more in blocks/*[1]"
+    assert re.search(r" blocks/long\w+\.\.\.\w+longa\[1\] +nan", lines[6])
+    assert lines[8].strip() == "and 3 more in blocks/*[1]"
 
 
 def test_a_watcher_that_has_seen_nothing():
