@@ -22,6 +22,7 @@ nav:
   - Results:
       - Clippers compared: results/choosing.md
       - Finding a spike: results/incidents.md
+      - Public runs replayed: results/replay.md
       - AGC on an NFNet: results/ablation.md
       - Speed on a CPU: results/speed.md
       - Cost on accelerators: results/accelerators.md

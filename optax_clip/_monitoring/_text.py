@@ -109,8 +109,9 @@ def guard_lines(guard: Guard, nonfinite_steps: int) -> list[str]:
         )
     else:
         advice = (
-            "If those batches are healthy, their data is lost. Pass `num_stds=None`, "
-            "raise any `max_norm` or `max_loss`, and leave large steps to a clipper."
+            "If those batches are healthy and their losses finite, pass "
+            "`num_stds=None`, raise any `max_norm` or `max_loss`, and leave large "
+            "steps to a clipper."
         )
     return lines + _warning(f"it drops over {_MOST_SKIPPED:.0%} of the steps. {advice}")
 
@@ -192,8 +193,9 @@ def _layer_rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
 def _rows(incident: Incident, peak: Peak, *, in_full: bool) -> Iterator[Row]:
     """The whole tree and the loss, the layers, and how much worse later steps were."""
     last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
-    where = "only the loss" if peak.loss and peak.ratio == 1 else "global norm"
-    whole = Layer(where, incident.norm, incident.usual)
+    whole = Layer("global norm", incident.norm, incident.usual)
+    is_calm = peak.ratio == 1 and prominence(whole, whole.usual) < 2
+    where = "only the loss" if peak.loss and is_calm else whole.path
     yield *_row(f"{incident.step}{last}", where, whole), *map(_number, peak.loss or ())
     yield from _layer_rows(incident, in_full=in_full)
 

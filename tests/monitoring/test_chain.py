@@ -119,6 +119,7 @@ def test_no_limit_is_offered_from_micro_batches(library):
     assert "% at" not in said
 
 
+@pytest.mark.slow
 def test_a_watcher_beside_the_clipper_offers_limits_for_accumulated_gradients():
     inner = optax.chain(oc.watch(name="inner"), oc.clip_by_global_norm(3.5))
     state = run(WATCH, accumulated(inner), grads=NOISE)
@@ -129,6 +130,7 @@ def test_a_watcher_beside_the_clipper_offers_limits_for_accumulated_gradients():
     assert float(limit) == pytest.approx(np.quantile(norms, 0.9), 0.1)
 
 
+@pytest.mark.slow
 def test_a_guard_inside_multi_steps_is_held_to_the_updates():
     grads = with_values(400, 1000)
     state = run(WATCH, accumulated(guarded(max_norm=5.0)), grads=grads)
@@ -163,6 +165,7 @@ def test_a_guard_that_came_with_the_watcher_gets_its_share():
     assert "guard: skipped 1 of 1,000 steps (0.1%) clip_by" in text(state)
 
 
+@pytest.mark.slow
 def test_details_show_a_guard_that_is_younger_than_the_watcher():
     saved = run(WATCH, oc.clip_by_global_norm(5.0), optax.adam(0.1))
     guard, norms = guarded(stats="details"), with_values(7, np.nan)

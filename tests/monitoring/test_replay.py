@@ -6,8 +6,9 @@ import pytest
 from benchmarks import replay
 
 
+@pytest.mark.slow
 def test_a_spike_that_a_fixed_limit_lets_through(tmp_path, capsys):
-    norms = np.full(300, 0.19)
+    norms = np.full(300, 0.2)
     norms[[200, 250]] = 0.9, np.nan
     rows = [f"{norm},x,{step},3.0" for step, norm in enumerate(norms, 1)]
     path = tmp_path / "run.csv"
