@@ -115,6 +115,26 @@ def test_no_nan_stays_in_a_state(bad, step):
     np.testing.assert_equal(incident.norm, abs(bad))
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oc.auto_clip(),
+        oc.zclip(),
+        oc.adagc(),
+        oc.watch(loss_name="loss", weights="norms"),
+        oc.skip_bad_steps(optax.identity(), loss_name="nll", stats="details"),
+    ],
+    ids=["auto", "zclip", "adagc", "watch_with_a_loss", "guard_without_one"],
+)
+@pytest.mark.filterwarnings("ignore:`update` was given `loss=`")
+@pytest.mark.slow
+def test_no_nan_stays_in_any_other_history(tx):
+    update, state = jax.jit(tx.update), tx.init(PARAMS)
+    for scale in np.float32([1, np.nan, 1]):
+        _, state = update({"w": scale * GRADS["w"]}, state, PARAMS, loss=scale)
+    assert not np.isnan(fingerprint(state))
+
+
 def test_a_stored_watcher_that_holds_nan_opens_and_sheds_it():
     def as_0_2_stored_it(x):
         return jnp.where(x == -1, np.nan, x) if x.dtype == np.float32 else x
