@@ -108,10 +108,11 @@ def test_a_thousand_bfloat16_leaves_are_summed_in_float32():
 @each(
     EVERYTHING, "clip", "global", "global_3", "global_inf", "rms", "agc", "adagc", *WARM
 )
-def test_float64_keeps_its_range(case):
+def test_float64_keeps_its_range(case, backend):
+    large = 1e30 if backend == "tpu" else 1e200  # A TPU's has the range of float32.
     with jax.enable_x64():
-        grads = [array(1e200, 1, dtype=np.float64), array(0.25, 0.125)]
-        weights = [array(1e180, 0, dtype=np.float64), array(1, 1)]
+        grads = [array(large, 1, dtype=np.float64), array(0.25, 0.125)]
+        weights = [array(large**0.9, 0, dtype=np.float64), array(1, 1)]
         result = clipped(case.build(), grads, weights)
         chex.assert_trees_all_equal_dtypes(result, grads)
         assert_close(result, case.first_step(grads, weights))
