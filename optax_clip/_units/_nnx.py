@@ -15,6 +15,11 @@ from optax_clip._units._dimensions import (
     read_layers,
 )
 
+# Flax 0.11 lacks these two. No layer is an instance of `()`.
+_INSTANCE_NORM: Any = getattr(nnx, "InstanceNorm", ())
+_PRELU: Any = getattr(nnx, "PReLU", ())
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, _INSTANCE_NORM)
+
 
 def _stock_layouts(layer: Any) -> dict[str, Dimensions]:
     match layer:
@@ -42,12 +47,12 @@ def _stock_layouts(layer: Any) -> dict[str, Dimensions]:
                 "lora_a": over(layer.in_features) + per(None),
                 "lora_b": over(None) + per(layer.out_features),
             }
-        case nnx.BatchNorm() | nnx.InstanceNorm() | nnx.LayerNorm() | nnx.RMSNorm():
+        case _ if isinstance(layer, _NORMS):
             return dict.fromkeys(("scale", "bias"), over(layer.num_features))
         case nnx.GroupNorm():
             features = layer.num_groups * layer.group_size
             return dict.fromkeys(("scale", "bias"), over(features))
-        case nnx.PReLU():
+        case _ if isinstance(layer, _PRELU):
             return {"negative_slope": over()}
     return {}
 

@@ -103,6 +103,17 @@ def recur(cell, x):
     return cell((carry, carry) if "LSTM" in type(cell).__name__ else carry, x)[1]
 
 
+def newer(name, *args):
+    """Builds a layer that Flax 0.11 lacks."""
+
+    def make(**options):
+        if not hasattr(nnx, name):
+            pytest.skip(f"this Flax has no {name}")
+        return getattr(nnx, name)(*args, **options)
+
+    return make
+
+
 class DoubledLinear(nnx.Linear):
     def __call__(self, x):
         return 2 * super().__call__(x)
@@ -137,9 +148,9 @@ class DoubledLinear(nnx.Linear):
     layer_norm=Case(partial(nnx.LayerNorm, 3), noise(3), stack=((0, 3),)),
     rms_norm=Case(partial(nnx.RMSNorm, 3), noise(3), stack=((1, 2),)),
     group_norm=Case(partial(nnx.GroupNorm, 4, 2), noise(2, 4), stack=((1, 2),)),
-    instance_norm=Case(partial(nnx.InstanceNorm, 2), noise(1, 3, 2), stack=((0, 2),)),
+    instance_norm=Case(newer("InstanceNorm", 2), noise(1, 3, 2), stack=((0, 2),)),
     prelu=Case(
-        lambda rngs: nnx.PReLU(), -np.ones(2, "f"), stack=((0, 2),), is_norm=True
+        lambda rngs: newer("PReLU")(), -np.ones(2, "f"), stack=((0, 2),), is_norm=True
     ),
     nested=Case(partial(nnx.Conv, 2, 2, 2), noise(3, 2), stack=((0, 2), (0, 2))),
     second_axis=Case(partial(nnx.Linear, 2, 3), noise(2), stack=((1, 2),)),
@@ -164,7 +175,7 @@ def test_nnx_lora(name, other):
     graph, params, rest = nnx.split(model, nnx.PathContains(name), ...)
     # With an identity for the other factor, each feature of this one is an output.
     rest = jax.tree.map(lambda leaf: noise(*leaf.shape), rest)
-    rest["lora"][other].set_value(np.eye(3, dtype=np.float32))
+    rest["lora"][other] = rest["lora"][other].replace(np.eye(3, dtype=np.float32))
 
     def apply(params):
         return nnx.merge(graph, params, rest, copy=True)(noise(3))
