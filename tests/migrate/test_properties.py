@@ -321,9 +321,16 @@ def check(case, saved, fresh, stored):
             assert any(names(note, path, keys) for note in notes), path
 
     for owner, plan in enumerate(case.plans):
-        if plan.fate == "harmed":
-            history = [n for n in olds if case.owners[n][1] == owner]
-            assert not arrived.keys() >= {*history}, "A history that cannot go on did."
+        own = {
+            n: (side, keys) for n, (side, x, keys) in case.owners.items() if x == owner
+        }
+        sides = {side for side, keys in own.values() if "leaf_norm/" in keys}
+        # A mask that is left with no leaf shows nothing.
+        if plan.fate == "harmed" and (
+            "mask" not in plan.options[OLD] or len(sides) == 2
+        ):
+            history = {n for n in olds.keys() & own if own[n][1].startswith("history")}
+            assert history - arrived.keys(), "A history that cannot go on did."
     if all(plan.fate not in ("moved", "harmed") for plan in case.plans):
         assert not notes
 
