@@ -5,6 +5,7 @@ from pathlib import Path
 import tyro
 
 from benchmarks.choosing import report, study
+from benchmarks.choosing.methods import METHODS, REFERENCE
 from examples.common.run import Run, UsageError
 
 
@@ -12,6 +13,8 @@ def choosing(
     out: Path = Path("runs/choosing"),
     plot: Path | None = None,
     steps: int = 600,
+    methods: tuple[str, ...] = tuple(METHODS),
+    seeds: tuple[int, ...] = (0, 1, 2),
     train: bool = True,
 ) -> None:
     """Compare the clippers on three models, clean and with faults, or resume that.
@@ -20,18 +23,26 @@ def choosing(
         out: Gets one line of metrics.jsonl per training run.
         plot: Where the plot goes. By default, choosing.png in `out`.
         steps: The length of each training run.
+        methods: What to compare with a fixed limit of 1, which always runs.
+        seeds: At least two, so that their noise can be told.
         train: Without it, only report the finished study in `out`.
     """
     if steps < 1:
         raise UsageError(f"steps={steps} must be positive.")
+    if unknown := [method for method in methods if method not in METHODS]:
+        raise UsageError(f"methods {unknown} are not among {list(METHODS)}.")
+    if len(set(seeds)) < 2:
+        raise UsageError(f"seeds={seeds} must be at least two.")
     if train:
-        study.run_study(out, steps)
+        wanted = study.cells([REFERENCE, *methods], seeds)
+        study.run_study(out, steps, list(dict.fromkeys(wanted)))
     run, plot = Run(out), plot or out / "choosing.png"
     settings, records = run.settings(), run.records()
     try:
         losses = study.read_losses(records)
-        tables = (report.candidate_table, report.loss_table, report.goal_table)
-        print(*(table(losses) for table in tables), sep="\n\n")
+        if len({cell.seed for cell in losses}) < 2:
+            raise UsageError(f"{out} is not a finished study: it lacks a second seed.")
+        print(report.table(losses))
     except KeyError as error:
         raise UsageError(f"{out} is not a finished study: it lacks {error}.") from None
     report.plot(losses, plot)

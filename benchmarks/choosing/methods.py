@@ -1,4 +1,4 @@
-"""The methods compared. All but the first skip steps that are not finite."""
+"""The methods compared. Each skips the steps that are not finite."""
 
 from collections.abc import Callable
 
@@ -7,32 +7,27 @@ import optax
 import optax_clip as oc
 from benchmarks.choosing.workloads import Workload
 
-LIMITS = {f"limit {x:g}": x for x in (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)}
-_UNTUNED: dict[str, Callable[[Workload], optax.GradientTransformation]] = {
-    "AGC": lambda workload: oc.adaptive_grad_clip(0.01, **workload.agc_options),
-    "auto_clip": lambda _: oc.auto_clip(),
+REFERENCE = "limit 1"
+_SKIPS_OUTLIERS = "limit 1, outliers skipped"
+METHODS: dict[str, Callable[[Workload], optax.GradientTransformation]] = {
+    REFERENCE: lambda _: oc.clip_by_global_norm(1.0),
+    _SKIPS_OUTLIERS: lambda _: oc.clip_by_global_norm(1.0),
     "zclip": lambda _: oc.zclip(),
+    "auto_clip": lambda _: oc.auto_clip(),
     "adagc": lambda _: oc.adagc(),
+    "AGC": lambda workload: oc.adaptive_grad_clip(0.01, **workload.agc_options),
+    "limit 0.1": lambda _: oc.clip_by_global_norm(0.1),
+    "limit 0.3": lambda _: oc.clip_by_global_norm(0.3),
+    "limit 3": lambda _: oc.clip_by_global_norm(3.0),
+    "limit 10": lambda _: oc.clip_by_global_norm(10.0),
+    "no limit": lambda _: optax.identity(),
 }
-BASELINES = ("no clipping", "guard only", *LIMITS, *_UNTUNED, "skip")
-CANDIDATES = (
-    *_UNTUNED,
-    "skip",
-    *(f"skip + {name}" for name in (*_UNTUNED, "limit 1")),
-)
 
 
 def make_optimizer(
     method: str, workload: Workload, steps: int
 ) -> optax.GradientTransformationExtraArgs:
-    descent = optax.with_extra_args_support(workload.descent(steps))
-    if method == "no clipping":
-        return descent
-    clipper = method.removeprefix("skip + ")
-    if clipper in LIMITS:
-        descent = optax.chain(oc.clip_by_global_norm(LIMITS[clipper]), descent)
-    elif clipper not in ("guard only", "skip"):
-        descent = optax.chain(_UNTUNED[clipper](workload), descent)
-    if method.startswith("skip"):
-        return oc.skip_bad_steps(descent)
-    return oc.skip_bad_steps(descent, num_stds=None)
+    optimizer = optax.chain(METHODS[method](workload), workload.descent(steps))
+    if method == _SKIPS_OUTLIERS:
+        return oc.skip_bad_steps(optimizer)
+    return oc.skip_bad_steps(optimizer, num_stds=None)

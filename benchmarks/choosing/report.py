@@ -1,116 +1,78 @@
-"""The study's tables and plot."""
+"""The study's table and plot, which compare each method with a fixed limit of 1."""
 
-import math
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.choosing.methods import BASELINES, LIMITS
-from benchmarks.choosing.study import (
-    COLUMNS,
-    CONDITIONS,
-    REPORTED_SEEDS,
-    Cell,
-    Losses,
-    choose,
-    rank_candidates,
-)
+from benchmarks.choosing.methods import METHODS, REFERENCE
+from benchmarks.choosing.study import COLUMNS, CONDITIONS, Cell, Losses
 from benchmarks.choosing.workloads import WORKLOADS
 
 Column = tuple[str, str]
-_DIVERGED_AT = 3000  # Where the plot draws a diverged run, in percent.
+_DIVERGED_AT = 1000  # Where the plot draws a diverged run, in percent.
 
 
-def _seeds(losses: Losses, column: Column, method: str) -> np.ndarray:
-    return np.array([losses[Cell(*column, method, seed)] for seed in REPORTED_SEEDS])
+def _rivals(losses: Losses) -> list[str]:
+    methods = {cell.method for cell in losses} - {REFERENCE}
+    return [method for method in METHODS if method in methods]
 
 
-def _methods(losses: Losses) -> list[str]:
-    return list(dict.fromkeys([*BASELINES, choose(losses)]))
+def _by_seed(losses: Losses, column: Column, method: str) -> np.ndarray:
+    seeds = sorted({cell.seed for cell in losses})
+    return np.array([losses[Cell(*column, method, seed)] for seed in seeds])
 
 
-def best_limit(losses: Losses, column: Column) -> str:
-    """Picked with hindsight, on the reported seeds, which favours the limit."""
-    return min(LIMITS, key=lambda method: _seeds(losses, column, method).mean())
+def _gaps(losses: Losses, column: Column, method: str) -> np.ndarray:
+    """For each seed, by how many percent the loss is above the reference's."""
+    reference = _by_seed(losses, column, REFERENCE)
+    with np.errstate(invalid="ignore"):
+        gaps = 100 * (_by_seed(losses, column, method) / reference - 1)
+    return np.where(np.isfinite(reference), gaps, np.inf)
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = (header, ["---"] * len(header), *rows)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _with_noise(values: np.ndarray, form: str) -> str:
+    """The mean over the seeds, and its standard error."""
+    if diverged := np.isinf(values).sum():
+        return f"{diverged} diverged"
+    error = values.std(ddof=1) / np.sqrt(len(values))
+    return f"{values.mean():{form}} ±{error:{form.lstrip('+')}}"
 
 
-def loss_table(losses: Losses) -> str:
-    """The mean and sample deviation over seeds, or how many of them diverged."""
-
-    def entry(column: Column, method: str) -> str:
-        each = _seeds(losses, column, method)
-        if diverged := np.isinf(each).sum():
-            return f"{diverged} diverged"
-        text = f"{each.mean():.3f} ±{each.std(ddof=1):.3f}"
-        return f"**{text}**" if method == best_limit(losses, column) else text
-
-    return _markdown(
-        ["method", *map(", ".join, COLUMNS)],
-        ([m, *(entry(column, m) for column in COLUMNS)] for m in _methods(losses)),
-    )
-
-
-def goal_table(losses: Losses) -> str:
-    """The recipe's gap to the best limit, with the standard error of paired seeds."""
-    recipe, rows = choose(losses), []
-    for column in COLUMNS:
-        limit = best_limit(losses, column)
-        ours, best = _seeds(losses, column, recipe), _seeds(losses, column, limit)
-        gap = noise = "diverged"
-        if np.isfinite(ours + best).all():
-            gaps = (ours - best) / best.mean()
-            gap = f"{gaps.mean():+.1%} ±{gaps.std(ddof=1) / math.sqrt(len(gaps)):.1%}"
-            noise = f"{best.std(ddof=1) / best.mean():.1%}"
-        rows.append([", ".join(column), f"{LIMITS[limit]:g}", gap, noise])
-    return _markdown(["workload", "best limit", f"gap of {recipe}", "seed noise"], rows)
-
-
-def candidate_table(losses: Losses) -> str:
-    return _markdown(
-        ["candidate", "worst gap to the best candidate"],
-        (
-            [method, f"{gap:.1%}" if math.isfinite(gap) else "diverged"]
-            for method, gap in rank_candidates(losses).items()
-        ),
-    )
+def table(losses: Losses) -> str:
+    header = ["method", *map(", ".join, COLUMNS), "mean"]
+    own = (_with_noise(_by_seed(losses, x, REFERENCE), ".3f") for x in COLUMNS)
+    rows = [header, ["---"] * len(header), [f"{REFERENCE} (loss)", *own, ""]]
+    for method in _rivals(losses):
+        gaps = np.array([_gaps(losses, column, method) for column in COLUMNS])
+        # Clean and faulty runs share their seed, so only the seeds are independent.
+        mean = _with_noise(gaps.mean(0), "+.1f") if np.isfinite(gaps).all() else ""
+        rows.append([method, *(_with_noise(x, "+.1f") for x in gaps), mean])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def plot(losses: Losses, path: Path) -> None:
-    """Every reported run, against the mean of the best limit."""
-    methods = _methods(losses)
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    """A dot for each run, and a cross if it diverged."""
+    rivals = _rivals(losses)
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     axes = figure.subplots(1, len(WORKLOADS), sharex=True, sharey=True)
     for axis, workload in zip(axes, WORKLOADS, strict=True):
         for index, condition in enumerate(CONDITIONS):
-            column = (workload, condition)
-            best = _seeds(losses, column, best_limit(losses, column)).mean()
-            runs = np.array([_seeds(losses, column, method) for method in methods])
-            grid, ended = np.indices(runs.shape, float), np.isfinite(runs)
-            rows, seeds = grid[0] + 0.36 * (index - 0.5), grid[1]
-            colour, gaps = f"C{index}", 100 * (runs[ended] / best - 1)
-            axis.plot(gaps, rows[ended], ".", color=colour, label=condition)
-            axis.plot(
-                _DIVERGED_AT * 1.5 ** (seeds[~ended] - 1.0), rows[~ended], f"x{colour}"
-            )
-        axis.axvspan(-1, 1, color="C2", alpha=0.2, linewidth=0, label="within 1%")
-        axis.axhspan(
-            *np.add(methods.index(choose(losses)), [-0.5, 0.5]), color="0.93", zorder=0
-        )
+            gaps = np.array([_gaps(losses, (workload, condition), x) for x in rivals])
+            (rows, seeds), ended = np.indices(gaps.shape, float), np.isfinite(gaps)
+            rows += 0.36 * (index - 0.5)
+            crosses = _DIVERGED_AT * 1.4 ** (seeds - seeds.mean())
+            axis.plot(gaps[ended], rows[ended], f".C{index}", label=condition)
+            axis.plot(crosses[~ended], rows[~ended], f"xC{index}")
+        axis.axvline(0, color="0.3", linewidth=1)
         axis.set_xscale("symlog", linthresh=10)
         axis.set_xticks(
             [-10, 0, 10, 100, _DIVERGED_AT], ["-10", "0", "10", "100", "diverged"]
         )
-        axis.set_yticks(range(len(methods)), methods)
-        axis.set(title=workload, ylim=(len(methods) - 0.5, -0.5))
+        axis.set_yticks(range(len(rivals)), rivals)
+        axis.set(title=workload, ylim=(len(rivals) - 0.5, -0.5))
         axis.grid(alpha=0.3)
-    figure.supxlabel("Held-out loss above that of the best fixed limit (%)", size=10)
-    axes[0].legend(loc="lower right")
+    figure.supxlabel("Held-out loss above that with a limit of 1 (%)", size=10)
+    axes[0].legend(loc="upper right")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

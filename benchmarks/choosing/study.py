@@ -1,4 +1,4 @@
-"""Runs the cells of the study, and chooses a recipe on seeds of its own."""
+"""Trains each workload with each method, clean and with faults."""
 
 import dataclasses
 import functools
@@ -6,9 +6,8 @@ import hashlib
 import itertools
 import math
 import platform
-import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
-from benchmarks.choosing.methods import BASELINES, CANDIDATES, make_optimizer
+from benchmarks.choosing.methods import make_optimizer
 from benchmarks.choosing.workloads import WORKLOADS, Workload
 from examples.common.run import Record, Run
 from examples.language_model import text
@@ -25,7 +24,6 @@ from examples.language_model.faults import Fault, Faults, batches
 
 CONDITIONS = {"clean": Faults(), "faults": Faults(corrupt=0.01, spike=0.01, nan=0.01)}
 COLUMNS = tuple(itertools.product(WORKLOADS, CONDITIONS))
-CHOOSING_SEEDS, REPORTED_SEEDS = (0, 1), (2, 3, 4)
 _PATIENCE = 20  # This many losses in a row that are not finite end a run.
 
 
@@ -84,9 +82,11 @@ class Trainer:
         return score if score < 0.95 * workload.chance else math.inf
 
 
-def cells(methods: Sequence[str], seeds: Sequence[int]) -> Iterator[Cell]:
-    for column, method, seed in itertools.product(COLUMNS, methods, seeds):
-        yield Cell(*column, method, seed)
+def cells(methods: Iterable[str], seeds: Iterable[int]) -> list[Cell]:
+    return [
+        Cell(*column, method, seed)
+        for seed, column, method in itertools.product(seeds, COLUMNS, methods)
+    ]
 
 
 def read_losses(records: Iterable[Record]) -> Losses:
@@ -96,27 +96,7 @@ def read_losses(records: Iterable[Record]) -> Losses:
     }
 
 
-def rank_candidates(losses: Losses) -> dict[str, float]:
-    """Best first: each one's worst gap to the best candidate, on the choosing seeds."""
-    gaps = dict.fromkeys(CANDIDATES, 0.0)
-    for column in COLUMNS:
-        means = {
-            method: statistics.fmean(
-                losses[Cell(*column, method, seed)] for seed in CHOOSING_SEEDS
-            )
-            for method in CANDIDATES
-        }
-        best = min(means.values())
-        for method, mean in means.items():
-            gaps[method] = max(gaps[method], mean / best - 1 if mean > best else 0)
-    return dict(sorted(gaps.items(), key=lambda item: item[1]))
-
-
-def choose(losses: Losses) -> str:
-    return next(iter(rank_candidates(losses)))
-
-
-def run_study(out: Path, steps: int) -> None:
+def run_study(out: Path, steps: int, wanted: Sequence[Cell]) -> None:
     """Runs the cells that `out` does not hold yet."""
     run = Run(out)
     run.claim(
@@ -129,18 +109,11 @@ def run_study(out: Path, steps: int) -> None:
         }
     )
     trainer = functools.cache(lambda name: Trainer(WORKLOADS[name](), steps))
-
-    def complete(title: str, wanted: Iterable[Cell]) -> None:
+    with run.lock():
+        run.rewind()
         done = read_losses(run.records())
-        for cell in tqdm([cell for cell in wanted if cell not in done], title):
+        for cell in tqdm([cell for cell in wanted if cell not in done]):
             start, faults = time.process_time(), CONDITIONS[cell.condition]
             loss = trainer(cell.workload).train(cell.method, faults, cell.seed)
             seconds = round(time.process_time() - start, 1)
             run.log({**cell._asdict(), "loss": round(loss, 4), "cpu_seconds": seconds})
-
-    with run.lock():
-        run.rewind()
-        complete("candidates", cells(CANDIDATES, CHOOSING_SEEDS))
-        complete("baselines", cells(BASELINES, REPORTED_SEEDS))
-        recipe = choose(read_losses(run.records()))
-        complete(recipe, cells([recipe], REPORTED_SEEDS))
