@@ -53,7 +53,7 @@ def foreign_state(owner: str, difference: str) -> str:
     """The message for a state that `owner` did not make."""
     return (
         f"`state` must come from the `init` of {owner}; {difference}. To change a "
-        "clipper in mid-run, use `optax_clip.migrate(state, tx.init(params))`."
+        "clipper in mid-run, use `optax_clip.migrate(state, lambda: tx.init(params))`."
     )
 
 
