@@ -183,7 +183,7 @@ class _Chain:
             if _is_within(keys, guard.root)
             and keys[-1] in ("step", "count")
             and self._accumulators(keys) == around
-            and np.issubdtype(np.asarray(value).dtype, np.integer)
+            and np.issubdtype(getattr(value, "dtype", type(value)), np.integer)
         }
         # `stats="details"` counts all steps, but may be younger than the guard.
         if "_step" in guard.scalars and _first(guard.scalars["_step"]) != watched:
