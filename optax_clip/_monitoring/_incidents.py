@@ -68,12 +68,16 @@ class Incident(NamedTuple):
     usual: float
     layers: tuple[Layer, ...]
 
+    def prominence(self, layer: Layer) -> float:
+        """`norm / usual`. A layer without a usual norm is held to the whole tree's."""
+        if not math.isfinite(layer.norm):
+            return math.inf
+        return min(layer.norm / (layer.usual or self.usual or 1), sys.float_info.max)
 
-def prominence(layer: Layer, usual: float) -> float:
-    """A layer without a usual norm of its own is held to the whole tree's, `usual`."""
-    if not math.isfinite(layer.norm):
-        return math.inf
-    return min(layer.norm / (layer.usual or usual or 1), sys.float_info.max)
+    def ranked(self) -> "Incident":
+        """The same incident, with its most prominent layers first."""
+        layers = sorted(self.layers, key=self.prominence, reverse=True)
+        return self._replace(layers=tuple(layers))
 
 
 def init_levels(count: int, dtype: Any) -> History:

@@ -16,7 +16,6 @@ from optax_clip._monitoring._incidents import (
     Incident,
     Layer,
     bin_middles,
-    prominence,
     restored,
     restored_losses,
 )
@@ -252,10 +251,9 @@ def _rows(table: Callable[..., np.ndarray], *columns: str) -> dict[int, History]
 def _incident(row: History, paths: list[str]) -> Incident:
     norm, *norms = restored(row["norms"]).tolist()
     usual, *usuals = row["usual"].tolist()
-    layers = sorted(
-        map(Layer, paths, norms, usuals), key=lambda x: -prominence(x, usual)
-    )
-    return Incident(int(row["first_step"]), int(row["length"]), norm, usual, (*layers,))
+    step, length = int(row["first_step"]), int(row["length"])
+    layers = tuple(map(Layer, paths, norms, usuals))
+    return Incident(step, length, norm, usual, layers).ranked()
 
 
 def _peak(row: History, of_loss: History | None) -> _text.Peak:

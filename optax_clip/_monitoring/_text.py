@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_clip._monitoring._incidents import Incident, Layer, bin_end, prominence
+from optax_clip._monitoring._incidents import Incident, Layer, bin_end
 
 _WIDTH = 80
 _LINES_OF_LAYERS = 3
@@ -174,8 +174,8 @@ def _layer_rows(incident: Incident, *, in_full: bool) -> Iterator[Row]:
     if len(incident.layers) < 2:
         return
     # Those that rose at least half as far as the first, on a log scale, and doubled.
-    least = max(math.sqrt(prominence(incident.layers[0], incident.usual)), 2)
-    notable = [x for x in incident.layers if prominence(x, incident.usual) >= least]
+    least = max(math.sqrt(incident.prominence(incident.layers[0])), 2)
+    notable = [x for x in incident.layers if incident.prominence(x) >= least]
     count, total = len(notable), len(incident.layers)
     if count > max(_LINES_OF_LAYERS, total / 2):
         # To name a few would single them out.
@@ -194,12 +194,12 @@ def _rows(incident: Incident, peak: Peak, *, in_full: bool) -> Iterator[Row]:
     """The whole tree and the loss, the layers, and how much worse later steps were."""
     last = f"-{incident.step + incident.length - 1}" * (incident.length > 1)
     whole = Layer("global norm", incident.norm, incident.usual)
-    is_calm = peak.ratio == 1 and prominence(whole, whole.usual) < 2
+    is_calm = peak.ratio == 1 and incident.prominence(whole) < 2
     where = "only the loss" if peak.loss and is_calm else whole.path
     yield *_row(f"{incident.step}{last}", where, whole), *map(_number, peak.loss or ())
     yield from _layer_rows(incident, in_full=in_full)
 
-    first = max(prominence(x, incident.usual) for x in (whole, *incident.layers[:1]))
+    first = max(incident.prominence(x) for x in (whole, *incident.layers[:1]))
     if incident.length > 1 and peak.ratio > 1.5 * max(first, 1):
         if math.isfinite(peak.ratio):
             yield *_remark("then up to"), "", "", _number(peak.ratio)
