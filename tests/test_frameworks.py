@@ -251,7 +251,7 @@ def train_nnx():
 
     for _ in range(STEPS):
         step(model, optimizer)
-    return jax.tree.leaves(model), optimizer
+    return jax.tree.leaves(nnx.state(model, nnx.Param)), optimizer
 
 
 def train_equinox():
