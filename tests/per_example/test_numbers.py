@@ -135,23 +135,22 @@ def test_low_precision(stored, computed):
     )
 
 
-def two_layers(params, x):
-    w, v, b = (each.astype(x.dtype) for each in params)
-    return jnp.sum(jnp.square(jnp.tanh(x @ w + b) @ v), dtype=jnp.float32)
-
-
 @pytest.mark.parametrize(
     ("stored", "computed"),
     [("float32", "bfloat16"), ("bfloat16", "bfloat16"), ("float16", "float16")],
 )
 @pytest.mark.usefixtures("full_compiler", "backend")
 def test_no_example_passes_the_limit_in_16_bits(stored, computed):
-    f = jax.jit(oc.clipped_grad(two_layers, 1.0, dtype=jnp.float32))
+    def loss(params, x):
+        w, v, x = (each.astype(computed) for each in (*params, x))
+        return jnp.sum((jnp.tanh(x @ w) @ v).astype(jnp.float32) ** 2)
+
+    f = jax.jit(oc.clipped_grad(loss, 1.0, dtype=jnp.float32))
     for seed in range(20):
-        *params, x = normal(seed, w=(64, 64), v=(64, 64), b=64, x=(1, 1, 64)).values()
-        params, x = [(w / 8).astype(stored) for w in params], x.astype(computed)
-        assert 1 - 1e-5 < norm(f(params, x)[0]) < 1 + 1e-6
-    assert never_formed(two_layers, params, x) == {"0", "1"}
+        *params, x = normal(seed, w=(64, 64), v=(64, 64), x=(2, 1, 64)).values()
+        params = [(w / 8).astype(stored) for w in params]
+        assert 1 - 1e-5 < norm(f(params, x, weights=np.float32([1, 0]))[0]) < 1 + 1e-6
+    assert never_formed(loss, params, x) == {"0", "1"}
 
 
 @pytest.mark.usefixtures("backend")
