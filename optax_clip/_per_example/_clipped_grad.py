@@ -127,10 +127,11 @@ def clipped_grad(
         run = jax.jit(functools.partial(_sum_batch, loss, walk, parts, nonfinite))
         numbers = jnp.stack([as_limit(limit, wide) for limit in limits.values])
         sums, info = run(params, batch, weights, numbers)
-        grads = structure.unflatten(
+        rounded = [
             x.astype(jnp.result_type(leaf)) if dtype is None else upcast(x, dtype)
             for x, leaf in zip(sums, leaves, strict=True)
-        )
+        ]
+        grads = jax.tree.unflatten(structure, rounded)
         if nonfinite == "raise":
             grads, _ = clip_grad_norm(grads, None, norm=0.0, nonfinite="raise")
         norms = limits.treedef.unflatten(jnp.unstack(info.norms, axis=1))
@@ -262,7 +263,7 @@ def _step_if_needed(step: Callable[..., Any], sums: Any, inputs: Any) -> Any:
 
     def skip(sums: Any, _: Any) -> Any:
         zeros = map(_devices.zeros_of, traced.out_avals[len(sums) :])
-        return sums, jax.tree.structure(info).unflatten(zeros)
+        return sums, jax.tree.unflatten(jax.tree.structure(info), zeros)
 
     return jax.lax.cond(is_needed.any(), step, skip, sums, microbatch)
 

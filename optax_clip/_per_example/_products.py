@@ -215,9 +215,10 @@ def example_gradient(
     differentiated = jax.value_and_grad(loss, has_aux=True)
     jaxpr, shapes = jax.make_jaxpr(differentiated, return_shape=True)(params, example)
     results = _evaluate(jaxpr, list(map(_Value, jax.tree.leaves((params, example)))))
-    structure = jax.tree.structure(shapes[0])
-    outputs, grads = results[: structure.num_leaves], results[structure.num_leaves :]
-    return list(map(_cheaper_form, grads)), structure.unflatten(x for x, _ in outputs)
+    count = len(jax.tree.leaves(shapes[0]))
+    outputs = [result.array for result in results[:count]]
+    grads = list(map(_cheaper_form, results[count:]))
+    return grads, jax.tree.unflatten(jax.tree.structure(shapes[0]), outputs)
 
 
 def _cheaper_form(grad: _Value) -> LeafGradient:

@@ -135,7 +135,8 @@ def _clip_one(
 ) -> tuple[list[jax.Array], jax.Array]:
     """Forms one example's gradient, and returns it clipped, with each part's norm."""
     arrays = [jnp.atleast_1d(x) for x in map(_formed, grads, totals)]
-    clipped, norms = {}, []
+    clipped: dict[int, jax.Array] = {}
+    norms = []
     for part, limit in enumerate(limits):
         members = [i for i, each in enumerate(plan.parts) if each == part]
         values, norm = clip_grad_norm(
