@@ -43,6 +43,7 @@ SAVED = {
     "watch": oc.watch(stacks={"kernel": 0}, weights=True, window=4, keep=2),
     "stacked": oc.adagc(warmup_steps=3, stacks={"kernel": 0}, stats="leaves"),
     "watched_nan": optax.chain(optax.stateless(nan_above_20), oc.watch(window=8)),
+    "watched_loss": oc.watch(loss_name="scale", weights="norms", window=4, keep=2),
 }
 
 
@@ -53,7 +54,10 @@ def init(names=SAVED):
 @jax.jit
 def advance(states, scale):
     grads = jax.tree.map(lambda x: scale * x, PARAMS)
-    steps = {name: SAVED[name].update(grads, states[name], PARAMS) for name in states}
+    steps = {
+        name: SAVED[name].update(grads, states[name], PARAMS, scale=scale)
+        for name in states
+    }
     return tuple({name: step[i] for name, step in steps.items()} for i in (0, 1))
 
 

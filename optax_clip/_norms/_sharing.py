@@ -152,7 +152,9 @@ def _presummed(layers: Layers) -> Layers:
 
 @functools.partial(jax.jit, inline=True)
 def zero_if(condition: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.lax.select(condition, jnp.zeros_like(value), value)
+    # Plain zeros would be those in which a `scan` gathers its gradient, and be stored.
+    zero = jax.lax.optimization_barrier(0.0)
+    return jax.lax.select(condition, jax.lax.full_like(value, zero), value)
 
 
 def zero_leaves_if(condition: jax.Array, leaves: Sequence[Leaf]) -> list[Leaf]:
