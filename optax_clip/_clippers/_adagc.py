@@ -16,11 +16,7 @@ from optax_clip._arguments import (
     check_warmup,
     explain_options,
 )
-from optax_clip._clippers._clipper import (
-    Verdict,
-    clipper,
-    current_limit,
-)
+from optax_clip._clippers._clipper import Verdict, clipper, current_limit
 from optax_clip._clippers._history import (
     PATIENCE,
     SPIKE_RATIO,
@@ -30,10 +26,7 @@ from optax_clip._clippers._history import (
 )
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import layer_groups
-from optax_clip._norms._rescale import (
-    Comparison,
-    clip_factor,
-)
+from optax_clip._norms._rescale import Comparison, clip_factor
 from optax_clip._norms._sharing import norms_of
 from optax_clip._norms._sums import root
 from optax_clip._state import History, Stats

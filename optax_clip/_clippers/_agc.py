@@ -16,11 +16,7 @@ from optax_clip._arguments import (
     check_number,
     explain_options,
 )
-from optax_clip._clippers._clipper import (
-    Verdict,
-    clipper,
-    current_limit,
-)
+from optax_clip._clippers._clipper import Verdict, clipper, current_limit
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import leaf_groups
 from optax_clip._norms._rescale import compare

@@ -25,12 +25,7 @@ from optax_clip._clippers._rollback import update_unless
 from optax_clip._norms._backend import computed_once
 from optax_clip._norms._groups import global_group
 from optax_clip._norms._sharing import norms_of, zero_if, zero_leaves_if
-from optax_clip._state import (
-    ClipState,
-    History,
-    Recorder,
-    Stats,
-)
+from optax_clip._state import ClipState, History, Recorder, Stats
 from optax_clip._transformation import Outcome, Step, transformation
 from optax_clip._tree import _shards
 from optax_clip._tree._flat import (

@@ -23,14 +23,9 @@ from optax_clip._arguments import (
     explain_options,
     known_number,
 )
-from optax_clip._clippers._clipper import (
-    Verdict,
-    clipper,
-)
+from optax_clip._clippers._clipper import Verdict, clipper
 from optax_clip._norms._groups import Groups, global_group, layer_groups
-from optax_clip._norms._rescale import (
-    compare,
-)
+from optax_clip._norms._rescale import compare
 from optax_clip._norms._sharing import norms_of
 from optax_clip._state import History, Stats, foreign_state
 from optax_clip._transformation import Step

@@ -18,17 +18,10 @@ from optax_clip._arguments import (
     check_ord,
     explain_options,
 )
-from optax_clip._clippers._clipper import (
-    Verdict,
-    clipper,
-    current_limit,
-)
+from optax_clip._clippers._clipper import Verdict, clipper, current_limit
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import global_group, leaf_groups
-from optax_clip._norms._rescale import (
-    compare,
-    rescale,
-)
+from optax_clip._norms._rescale import compare, rescale
 from optax_clip._norms._sharing import norms_of
 from optax_clip._state import Stats
 from optax_clip._transformation import Step

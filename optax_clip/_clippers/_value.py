@@ -25,11 +25,7 @@ from optax_clip._clippers._clipper import (
 )
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import global_group
-from optax_clip._norms._rescale import (
-    Summary,
-    clip_factor,
-    multiply,
-)
+from optax_clip._norms._rescale import Summary, clip_factor, multiply
 from optax_clip._state import Stats
 from optax_clip._transformation import Outcome, Step, transformation
 from optax_clip._tree._flat import quote

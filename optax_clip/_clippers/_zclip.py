@@ -18,20 +18,10 @@ from optax_clip._arguments import (
     check_warmup,
     explain_options,
 )
-from optax_clip._clippers._clipper import (
-    Verdict,
-    clipper,
-    current_limit,
-)
-from optax_clip._clippers._history import (
-    PATIENCE,
-    SPIKE_RATIO,
-    observe,
-)
+from optax_clip._clippers._clipper import Verdict, clipper, current_limit
+from optax_clip._clippers._history import PATIENCE, SPIKE_RATIO, observe
 from optax_clip._norms._groups import global_group
-from optax_clip._norms._rescale import (
-    compare,
-)
+from optax_clip._norms._rescale import compare
 from optax_clip._norms._sharing import norms_of
 from optax_clip._norms._sums import root
 from optax_clip._state import History, Stats

@@ -22,12 +22,7 @@ from optax_clip._monitoring import _incidents
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, global_group, layer_groups
 from optax_clip._norms._sharing import norms_of
-from optax_clip._state import (
-    History,
-    Recorder,
-    foreign_state,
-    leaf_name,
-)
+from optax_clip._state import History, Recorder, foreign_state, leaf_name
 from optax_clip._transformation import Outcome, Step, by_leaf, transformation
 from optax_clip._tree._flat import FlatTree, flatten, is_inexact
 from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
