@@ -34,18 +34,19 @@ _STEPS: dict[str, _Build] = {
     "with a watcher": lambda: optax.chain(oc.watch(), _clipped()),
     "with both": lambda: optax.chain(oc.watch(), oc.skip_bad_steps(_clipped())),
 }
+_WITHOUT_A_TWIN: dict[str, list[_Build]] = {
+    "clip": [],
+    "clip_by_global_norm": [oc.zclip, oc.auto_clip],
+    "clip_by_block_rms": [oc.adagc],
+    "adaptive_grad_clip": [],
+}
 _ALONE: list[dict[str, _Build]] = [
     {
         f"Optax's {name}": functools.partial(getattr(optax, name), 1.0),
         name: functools.partial(getattr(oc, name), 1.0),
         **{other.__name__: other for other in others},
     }
-    for name, others in {
-        "clip": [],
-        "clip_by_global_norm": [oc.zclip, oc.auto_clip],
-        "clip_by_block_rms": [oc.adagc],
-        "adaptive_grad_clip": [],
-    }.items()
+    for name, others in _WITHOUT_A_TWIN.items()
 ]
 _LAYER = {
     "up": ((128, 512), P("data", "model")),

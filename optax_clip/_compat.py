@@ -58,6 +58,14 @@ def partitions(spec: jax.sharding.PartitionSpec) -> tuple[Any, ...]:
     return tuple(getattr(spec, "partitions", spec))
 
 
+def check_callback_mesh(mesh: Any) -> None:
+    if mesh.manual_axes and _VERSION < (0, 10, 2):
+        raise NotImplementedError(
+            '`nonfinite="raise"` in a `shard_map` over only some axes of a mesh needs '
+            f"JAX 0.10.2 or later; this is {jax.__version__}."
+        )
+
+
 def concrete_mesh() -> jax.sharding.Mesh | None:
     """The mesh of `jax.set_mesh`, with its devices."""
     if jax.sharding.get_abstract_mesh().empty:

@@ -135,7 +135,7 @@ class Network:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         each = {"top1": hits[:, 0], "top5": hits.any(1), "nll": losses}
         sums = {name: jnp.where(is_real, x, 0).sum() for name, x in each.items()}
-        return {**sums, "images": is_real.sum()}
+        return {**sums, "images": jnp.sum(is_real)}
 
 
 _add: Callable[[Gradient, Gradient], Gradient] = jax.jit(

@@ -116,9 +116,9 @@ def _zero_gradient_if(skip: jax.Array, step: Step) -> PyTree:
     )
 
 
-def _clip_states(state: optax.OptState) -> list[ClipState]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, ClipState))
-    return [node for node in nodes if isinstance(node, ClipState)]
+def _find(kind: type, state: optax.OptState) -> list[Any]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _spoiled_values(updates: PyTree, old: PyTree, new: PyTree) -> list[jax.Array]:
@@ -135,9 +135,11 @@ def _is_spoiled(
     updates: PyTree, old: PyTree, new: PyTree, axes: MeshAxes, check_updates: bool
 ) -> jax.Array | bool:
     """Whether the optimizer made NaN or inf of a finite gradient, on any device."""
-    # A user's rule may set a limit of NaN. Its metrics show that at no cost.
-    records = [x.clip_metrics for x in _clip_states(new) if "rule" in x.history]
-    if check_updates or not all(records):
+    # A user's rule may set a limit of NaN. Its metrics show that at no cost, if it has
+    # any, and if `MultiSteps` does not drop them.
+    records = [x.clip_metrics for x in _find(ClipState, new) if "rule" in x.history]
+    is_unseen = records and (not all(records) or _find(optax.MultiStepsState, new))
+    if check_updates or is_unseen:
         flags = _spoiled_values(updates, old, new)
     else:
         flags = [jnp.isnan(x["clipped_norm"]) for r in records for x in r.values()]
@@ -187,8 +189,8 @@ def skip_bad_steps(
         max_norm: A fixed norm above which to skip, from the first step on.
         max_loss: The same for the loss. `update` then needs `value=loss`.
         check_updates: Whether also to skip when `optimizer` makes a non-finite update
-            or state from a finite gradient. That costs a pass over both. A limit of
-            NaN from `clip_by_rule` is skipped in any case.
+            or state from a finite gradient. That costs a pass over both. NaN from
+            a `clip_by_rule` is skipped in any case.
         loss_name: The extra argument of `update` that holds the loss.
         mask: The leaves to watch, as for a clipper. A skip holds back all leaves.
         stats: Whether the state keeps `metrics`. "leaves" adds the norm of each leaf.
@@ -231,7 +233,7 @@ def skip_bad_steps(
 
     def init_inner(params: PyTree) -> optax.OptState:
         state = inner.init(params)
-        if any("watch" in each.history for each in _clip_states(state)):
+        if any("watch" in each.history for each in _find(ClipState, state)):
             warnings.warn(
                 "A `watch` inside `skip_bad_steps` forgets the skipped steps, so its "
                 "report misses them and numbers later steps too low. Put it outside "

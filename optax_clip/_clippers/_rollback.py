@@ -67,7 +67,7 @@ def update_unless(
 
     def choose_early(variable: core.Var, value: Any) -> Any:
         nonlocal skip
-        if variable is veto:
+        if variable is veto:  # It comes before every variable in `replaces`.
             skip |= value
         if variable in replaces:
             return jax.lax.select(skip, replaces[variable], value)
@@ -89,10 +89,12 @@ def update_unless(
 def _split_at(
     variable: Any, eqns: Sequence[core.JaxprEqn]
 ) -> tuple[list[core.JaxprEqn], list[core.JaxprEqn]]:
-    """The equations that `variable` depends on, and the others."""
+    """The equations that `variable` depends on or that have effects, and the others."""
+    if not isinstance(variable, core.Var):
+        return [], list(eqns)
     needed, before, after = {id(variable)}, [], []
     for eqn in reversed(eqns):
-        if needed.isdisjoint(map(id, eqn.outvars)):
+        if not eqn.effects and needed.isdisjoint(map(id, eqn.outvars)):
             after.append(eqn)
         else:
             before.append(eqn)

@@ -43,7 +43,7 @@ def _likeness(member: Member) -> tuple[str, Axes]:
 
 
 def _is_presummed(leaf: Leaf, axes: Axes) -> bool:
-    """Whether a sum over `axes` can go on from `leaf.presummed`."""
+    """Whether `axes` include the one that has length 1 in `leaf.presummed`."""
     if leaf.presummed is None:
         return False
     return without(leaf.presummed.shape, axes) == without(leaf.value.shape, axes)

@@ -81,7 +81,7 @@ def _from_layers(groups: Groups, entries: list[_Entry]) -> jax.Array | None:
             return None
 
     sums, columns = entries[0].measurement.sums, [*itertools.chain(*columns_by_group)]
-    if is_joint:
+    if is_joint:  # One sum takes any order, and this one may need no gather.
         columns.sort()
     if columns != list(range(sums.shape[1])):
         sums = sums[:, np.array(columns, int)]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_clip._arguments import Nonfinite, check_choice
+from optax_clip._compat import check_callback_mesh
 from optax_clip._tree import _shards
 from optax_clip._tree._flat import (
     FlatTree,
@@ -206,7 +207,19 @@ def require_finite(
         jax.debug.callback(check, flags, partitioned=True)
         return False
 
-    passed = jax.lax.cond(flags.any(), fail, lambda _: True, flags)
+    def passes(flags: jax.Array) -> jax.Array:
+        return jax.lax.cond(flags.any(), fail, lambda _: True, flags)
+
+    # Where the mesh cannot be seen, `partitioned` alone makes every device check.
+    if _shards.is_local(flags):
+        passed = passes(flags)
+    else:
+        mesh = _shards.mesh_of(flags)
+        check_callback_mesh(mesh)
+        others = set(mesh.axis_names) - set(mesh.manual_axes)
+        passed = jax.shard_map(
+            passes, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=others
+        )(flags)
     # Using the result puts the check before all that reads the leaves. If a runtime
     # loses the exception, the fault stays in sight.
     return [leaf.with_value(jnp.where(passed, leaf.value, jnp.nan)) for leaf in leaves]

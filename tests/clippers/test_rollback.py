@@ -160,3 +160,14 @@ def test_a_state_that_holds_a_string_works_eagerly(check_updates):
     for grad in (1.0, np.nan, 1.0):
         _, state = tx.update(grad, state)
     assert state.inner_state == ("stepstep", 2)
+
+
+def test_checking_the_update_keeps_effects_in_order():
+    def through_a_ref(grads, _):
+        ref = jax.new_ref(jnp.zeros_like(grads))
+        ref[...] = 2 * grads
+        return ref[...]
+
+    tx = oc.skip_bad_steps(optax.stateless(through_a_ref), check_updates=True)
+    grads = array(1, 3)
+    np.testing.assert_array_equal(jax.jit(tx.update)(grads, tx.init(grads))[0], [2, 6])

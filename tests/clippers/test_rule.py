@@ -134,3 +134,11 @@ def test_a_guard_skips_a_step_whose_limit_is_nan(options, wrap):
         7,
     )
     np.testing.assert_allclose(update(good, after)[0], 1.5 * np.array([1.2, 1.6]), 1e-6)
+
+
+def test_a_limit_of_nan_in_a_micro_step_is_skipped():
+    clipper = oc.clip_by_rule(lambda norm, _: (jnp.sqrt(9 - norm), None))
+    tx, bad = oc.skip_bad_steps(optax.MultiSteps(clipper, 2)), np.float32([6, 8])
+    result, state = jax.jit(tx.update)(bad, tx.init(bad))
+    np.testing.assert_array_equal(result, 0)
+    assert oc.metrics(state)["skip_bad_steps/skipped_steps"] == 1

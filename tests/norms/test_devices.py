@@ -294,6 +294,25 @@ def test_all_devices_skip_together(specs):
     np.testing.assert_array_equal(update(good[:, None], bad), np.zeros((4, 1)))
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_all_devices_raise_on_a_partly_manual_mesh(kind):
+    mesh, spec = make_mesh(kind), P("data")
+    tx = oc.clip_by_global_norm(1.0, nonfinite="raise", specs=spec)
+    run = mapped(tx, mesh, spec, axis_names={"data"})
+    good, bad = (
+        place(x["both"], mesh, SPECS["both"]) for x in (GRADS, spoiled(np.nan))
+    )
+    with jax.set_mesh(mesh):
+        if jax.__version_info__ < (0, 10, 2):
+            with pytest.raises(NotImplementedError, match="some axes of a mesh needs"):
+                run(good, good)
+            return
+        with pytest.raises(RuntimeError, match="non-finite"):
+            jax.block_until_ready(run(bad, good))
+        run.clear_cache()
+        assert_close(run(good, good)[0], reference.clip_by_global_norm([good], 1.0))
+
+
 @pytest.mark.parametrize("how", ["shard_map", AUTO, EXPLICIT])
 def test_all_devices_raise_together(how):
     tx = oc.clip_by_global_norm(1.0, nonfinite="raise", specs=SPECS)
