@@ -46,6 +46,14 @@ def test_a_bfloat16_step_holds_no_second_gradient(case):
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES / 2
 
 
+@pytest.mark.usefixtures("full_compiler")
+def test_a_guarded_bfloat16_step_holds_no_second_gradient():
+    tree = [leaf.update(dtype=jnp.bfloat16) for leaf in TREE]
+    compiled = compile_step(oc.skip_bad_steps(optax.adamw(0.1)), tree)
+    if jax.__version_info__ >= (0, 12):  # Earlier ones must only compile it.
+        assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES / 2
+
+
 def recipe(optimizer):
     guarded = oc.skip_bad_steps(optax.chain(oc.zclip(stats="leaves"), optimizer))
     return optax.chain(oc.watch(), guarded)

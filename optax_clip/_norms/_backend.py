@@ -194,6 +194,15 @@ def computed_once(value: jax.Array) -> jax.Array:
     )
 
 
+@jax.jit
+def unshared_zero() -> jax.Array:
+    """A plain 0 would share, and store, the zeros in which `scan` sums a gradient."""
+    # A CPU's code generator aborts on the broadcast of a hidden bfloat16.
+    return jax.lax.platform_dependent(
+        cpu=lambda: 0.0, default=lambda: jax.lax.optimization_barrier(0.0)
+    )
+
+
 def for_one_leaf(value: jax.Array, factors: jax.Array) -> jax.Array:
     """`factors`, whose broadcast a CPU would store for all leaves of one shape."""
     return jax.lax.platform_dependent(

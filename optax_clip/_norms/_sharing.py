@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_clip._norms._backend import unshared_zero
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, Joint, Layers, Stacked, layer_groups
 from optax_clip._norms._sums import presums, to_norm
@@ -152,9 +153,7 @@ def _presummed(layers: Layers) -> Layers:
 
 @functools.partial(jax.jit, inline=True)
 def zero_if(condition: jax.Array, value: jax.Array) -> jax.Array:
-    # Plain zeros would be those in which a `scan` gathers its gradient, and be stored.
-    zero = jax.lax.optimization_barrier(0.0)
-    return jax.lax.select(condition, jax.lax.full_like(value, zero), value)
+    return jax.lax.select(condition, jax.lax.full_like(value, unshared_zero()), value)
 
 
 def zero_leaves_if(condition: jax.Array, leaves: Sequence[Leaf]) -> list[Leaf]:

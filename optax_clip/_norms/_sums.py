@@ -40,7 +40,9 @@ def _powers(value: jax.Array, scale: jax.Array | None, ord: float) -> jax.Array:
     if scale is not None:
         parts = [part * scale for part in parts]
     if ord == 2:
-        return functools.reduce(jnp.add, (x * x for x in parts))
+        # For a constant value, XLA may regroup a scaled `x * x` into `inf * 0`.
+        squares = (x * x if scale is None else abs(x * abs(x)) for x in parts)
+        return functools.reduce(jnp.add, squares)
     size = jnp.abs(jax.lax.complex(*parts) if len(parts) == 2 else parts[0])
     if ord != math.inf:
         return size if ord == 1 else size**ord

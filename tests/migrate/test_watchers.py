@@ -88,7 +88,7 @@ def state_with_a_loss():
 
 
 def losses_in(report):
-    return re.findall(r"^ +loss +(\d+) ", str(report), re.M)
+    return re.findall(r"^ *\d+ +only the loss(?: +\S+){3} +(\d+) ", str(report), re.M)
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,12 @@ def test_a_train_state_with_a_guard_and_a_clipper():
 
 
 def test_an_nnx_optimizer_and_its_checkpoint(tmp_path):
-    params = jax.tree.map(nnx.Param, PARAMS)
-    model = nnx.Dict(params | {"blocks": nnx.Dict(params["blocks"])})
+    class Model(nnx.Module):
+        def __init__(self, params):
+            for key, x in params.items():
+                setattr(self, key, Model(x) if isinstance(x, dict) else nnx.Param(x))
+
+    model = Model(PARAMS)
     tx = optax.chain(oc.watch(stacks=STACKS), optax.sgd(0.1))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     grads = jax.tree.structure(nnx.state(model)).unflatten(jax.tree.leaves(GRADS))

@@ -59,6 +59,14 @@ def test_a_constant_gradient(size):
     np.testing.assert_allclose(result, 1 / 128 if np.isfinite(size) else np.nan, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "gradient", [MATRIX, ROW, ROW[0]], ids=["matrix", "row", "number"]
+)
+def test_a_gradient_that_is_closed_over(gradient):
+    norm = jax.jit(lambda: oc.global_norm(gradient * np.float32(1e25)))()
+    assert norm == pytest.approx(1e25 * float(np.linalg.norm(gradient)), 1e-5)
+
+
 @pytest.mark.parametrize("axis", [None, "output_last", -1])
 @pytest.mark.filterwarnings("ignore:The units of these leaves are a guess")
 def test_units_under_a_guard_and_a_watcher(axis):
