@@ -1,5 +1,6 @@
 """Gives every test eight simulated CPU devices, and doctests their imports."""
 
+import functools
 import importlib.util
 import os
 
@@ -10,6 +11,8 @@ import optax
 import pytest
 
 import optax_clip as oc
+
+_PLATFORM_DEPENDENT = jax.lax.platform_dependent
 
 jax.config.update("jax_num_cpu_devices", 8)
 if not hasattr(jax, "enable_x64"):  # JAX 0.7 has it under another name.
@@ -51,17 +54,23 @@ def full_compiler(pytestconfig):
 @pytest.fixture(scope="module", params=["cpu", "cuda", "tpu"])
 def backend(request):
     """Runs the code that is written for each platform, on the one that is here."""
-    if request.param == jax.default_backend():
-        yield request.param
-        return
+    return request.param
+
+
+def _backend_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("backend", jax.default_backend())
+
+
+@functools.lru_cache(maxsize=1)
+def _switch_to(backend):
+    """Runs only on a change, since it costs all that has been compiled."""
 
     def pick(*args, default=None, **branches):
-        return branches.get(request.param, default)(*args)
+        return branches.get(backend, default)(*args)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", pick)
-        jax.clear_caches()
-        yield request.param
+    is_native = backend == jax.default_backend()
+    jax.lax.platform_dependent = _PLATFORM_DEPENDENT if is_native else pick
     jax.clear_caches()
 
 
@@ -69,9 +78,9 @@ def pytest_collection_modifyitems(items):
     """Another platform's branch runs for one case of each kind, not the slow ones."""
 
     def is_wanted(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        is_native = params.get("backend") in (None, jax.default_backend())
-        return is_native or "case" not in params or not item.get_closest_marker("slow")
+        if _backend_of(item) == jax.default_backend():
+            return True
+        return "case" not in item.callspec.params or not item.get_closest_marker("slow")
 
     items[:] = filter(is_wanted, items)
 
@@ -82,6 +91,8 @@ def _doctest_imports(doctest_namespace):
 
 
 def pytest_runtest_setup(item):
+    # Not in the fixture, which outlives its test and would reach those that follow.
+    _switch_to(_backend_of(item))
     if item.get_closest_marker("accelerator") and jax.default_backend() == "cpu":
         pytest.skip("no GPU or TPU")
     if isinstance(item, pytest.DoctestItem) and "import flax" in item.dtest.docstring:

@@ -7,8 +7,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx, serialization
-from flax.training.train_state import TrainState
 
 import optax_clip as oc
 from tests.helpers import assert_same_bits
@@ -31,6 +29,7 @@ def through_orbax(state, target, folder):
 
 
 def through_flax(state, target, folder):
+    serialization = pytest.importorskip("flax.serialization")
     content = serialization.to_bytes(state)
     if target is None:
         return serialization.msgpack_restore(content)
@@ -58,6 +57,7 @@ def test_a_run_resumes_in_the_middle_of_an_incident(tmp_path):
 
 
 def test_a_train_state_with_a_guard_and_a_clipper():
+    TrainState = pytest.importorskip("flax.training.train_state").TrainState
     guarded = oc.skip_bad_steps(optax.chain(oc.zclip(), optax.sgd(0.1)))
     tx = optax.chain(oc.watch(stacks=STACKS), guarded)
     state, _ = jax.lax.scan(
@@ -69,6 +69,8 @@ def test_a_train_state_with_a_guard_and_a_clipper():
 
 
 def test_an_nnx_optimizer_and_its_checkpoint(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
     class Model(nnx.Module):
         def __init__(self, params):
             for key, x in params.items():
