@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +31,17 @@ _LEAST_VALUES_IN_WAVE = 2**23
 
 Member = tuple[Leaf, Axes]
 """A leaf, and the axes of it that are reduced."""
+_Layout = TypeVar("_Layout", bound=type)
 
-_pytree = functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["leaves"], meta_fields=["axes"]
-)
+
+def _pytree(layout: _Layout) -> _Layout:
+    # `register_dataclass` gives sibling classes equal structures, which `jit` mixes up.
+    jax.tree_util.register_pytree_node(
+        layout,
+        lambda groups: (groups.leaves, groups.axes),
+        lambda axes, leaves: layout(tuple(leaves), axes),
+    )
+    return layout
 
 
 def _likeness(member: Member) -> tuple[str, Axes]:

@@ -119,7 +119,7 @@ def per_example_layer_norm_clip(
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
 ) -> tuple[PyTree, PyTree]:
-    """Clips each leaf of each example to its share of a budget, and sums the examples.
+    """Clips each leaf of each example to its share of a limit, and sums the examples.
 
     A leaf's limit is `global_l2_norm_clip * sqrt(share)`. It adds no noise and makes no
     claim of privacy. Leaves outside `mask` take no share, and are summed unclipped.

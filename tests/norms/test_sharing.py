@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import optax_clip as oc
+from optax_clip._norms._groups import Groups
 
 RNG = np.random.default_rng(0)
 SHAPES = {"blocks": (3, 4, 2), "head": (4, 2), "bias": (2,)}
@@ -55,3 +56,10 @@ def test_no_tracer_outlives_its_trace():
     with jax.checking_leaks():
         updates, _ = jax.eval_shape(tx.update, GRADS, tx.init(GRADS))
     assert updates.keys() == GRADS.keys()
+
+
+def test_jit_tells_the_layouts_of_groups_apart():
+    """Or a collision in its cache would give one layout the norms of another."""
+    layouts = [Groups, *Groups.__subclasses__()]
+    trees = [jax.tree.structure(layout((1.0,), ((0,),))) for layout in layouts]
+    assert [trees.count(tree) for tree in trees] == [1] * 4
