@@ -32,7 +32,7 @@ demo: $(VENV)/.installed-examples
 	$(BIN)/python -m examples.nfnet demo
 
 test: $(VENV)/.installed-examples $(VENV)/.installed-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not other_backend" $(ARGS)
 
 test-library: $(VENV)/.installed-test
 	$(PYTEST) --ignore tests/examples $(ARGS)

@@ -13,6 +13,7 @@ import pytest
 import optax_clip as oc
 
 _PLATFORM_DEPENDENT = jax.lax.platform_dependent
+_WAYS_TO_MEASURE = {"global", "agc", "skip_warm"}
 
 jax.config.update("jax_num_cpu_devices", 8)
 if not hasattr(jax, "enable_x64"):  # JAX 0.7 has it under another name.
@@ -74,13 +75,17 @@ def _switch_to(backend):
     jax.clear_caches()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Another platform's branch runs for one case of each kind, not the slow ones."""
+    """Another platform's branch runs for a clipper of each way to measure."""
 
     def is_wanted(item):
         if _backend_of(item) == jax.default_backend():
             return True
-        return "case" not in item.callspec.params or not item.get_closest_marker("slow")
+        if item.path.name != "test_backends.py":
+            item.add_marker("other_backend")
+        ids = set(item.callspec.id.split("-"))
+        return "case" not in item.callspec.params or ids & _WAYS_TO_MEASURE
 
     items[:] = filter(is_wanted, items)
 

@@ -65,13 +65,17 @@ def pytest_collection_modifyitems(config, items):
         return
     passed = read(ledger, "passed")
     skipped = set(map(function_of, read(ledger, "skipped")))
-    done = collections.defaultdict(list)
+    done, has_new_case = collections.defaultdict(list), set()
     for item in items:
-        # The manual's pages are no cases of one thing, so each runs everywhere.
-        if item.nodeid in passed and file_of(item.nodeid) != "tests/test_docs.py":
+        if item.nodeid in passed:
             done[function_of(item.nodeid)].append(item)
+        else:
+            has_new_case.add(function_of(item.nodeid))
+    if repeat == "skipped":  # The manual's pages are no cases of one thing.
+        done.pop("tests/test_docs.py::test_code_runs", None)
     for function, cases in done.items():
-        if repeat == "each" or skipped & {function, file_of(function)}:
+        is_due = repeat == "each" or skipped & {function, file_of(function)}
+        if is_due and function not in has_new_case:
             # Not always the first, which tends to be the simplest clipper.
             del cases[zlib.crc32(function.encode()) % len(cases)]
     left_out = {item for cases in done.values() for item in cases}

@@ -91,6 +91,7 @@ def equinox_filter_jit(clipper):
 
 
 @pytest.mark.parametrize("name", SHARED)
+@pytest.mark.slow
 def test_jaxs_transformations(name):
     ours, theirs = (under_jax(getattr(m, name), SHARED[name]) for m in (oc, optax))
     chex.assert_trees_all_close(ours, theirs, rtol=1e-5, atol=1e-6)

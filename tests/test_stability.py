@@ -96,6 +96,7 @@ def test_released_states_load_and_go_on(folder):
     )
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_from_orbax(tmp_path):
     saved = save(tmp_path / "states")
     states = jax.device_get(restore(tmp_path / "states")["states"])

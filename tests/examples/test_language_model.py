@@ -169,6 +169,7 @@ def test_the_lstm_learns_through_faults_and_skips_them(fixed_text, tmp_path, cap
     assert np.mean([r["skip/skipped"] for r in steps if not r["fault"]]) < 0.02
 
 
+@pytest.mark.slow
 def test_an_unguarded_transformer_stops_after_its_first_nan(tmp_path, capsys):
     options = ["--model", "transformer", "--depth", "1", "--clip", "none"]
     options += ["--skip", "never", "--faults.nan", "0.2", "--out", str(tmp_path)]
@@ -180,6 +181,7 @@ def test_an_unguarded_transformer_stops_after_its_first_nan(tmp_path, capsys):
     assert f"Diverged by step {last['step']}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_report_names_the_step_and_block_of_a_strike(fixed_text, tmp_path, capsys):
     options = ["--model", "scanned", "--depth", "2", "--steps", "100"]
     options += ["--strike.step", "80", "--strike.block", "1", "--out", str(tmp_path)]

@@ -272,6 +272,7 @@ def test_the_fast_path_is_the_slow_one(monkeypatch):
         np.testing.assert_array_equal(a, b, strict=True)
 
 
+@pytest.mark.slow
 def test_batches_depend_on_neither_start_nor_hosts_nor_workers():
     split, load = numbered(200), batches.training_batches
     recipe = dataclasses.replace(TINY, augment=Augmentation())

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("shared_compiler")
         ("nf_resnet50", 25_557_048),
     ],
 )
+@pytest.mark.slow
 def test_parameter_counts(name, count, monkeypatch):
     def shape_only(*_, **__):  # Tracing the samplers would take most of the time.
         return lambda key, shape, dtype=float: np.broadcast_to(np.float32(0), shape)

@@ -1,10 +1,12 @@
 import jax
+import pytest
 from flax import nnx
 
 from examples import nfnet
 from tests.per_example.oracle import check, filled, normal
 
 
+@pytest.mark.slow
 def test_the_nfnet():
     def loss(params, example, graph):
         image, key = example

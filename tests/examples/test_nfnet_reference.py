@@ -39,11 +39,13 @@ def test_logits_are_the_authors(tensors):
     )
 
 
+@pytest.mark.slow
 def test_logits_are_timms(tensors):
     got = logits(from_timm_state_dict(tensors, "F0"))
     np.testing.assert_allclose(got[:, :16], REFERENCE["timm_logits"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_and_two_steps_are_the_authors(tensors):
     paper = PRESETS["F0"]
     arch = dataclasses.replace(paper.model, dropout=0, stochastic_depth=0)

@@ -189,6 +189,7 @@ def test_loss_mixes_and_smooths_labels(case, plain_gradient):
     )
 
 
+@pytest.mark.slow
 def test_sam_is_optaxs_on_each_device(case, plain_gradient):
     params, batch = case
 

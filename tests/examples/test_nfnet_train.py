@@ -124,11 +124,13 @@ def test_pmap_follows_one_device(unbroken, single):
     assert_follows(unbroken, single)
 
 
+@pytest.mark.slow
 def test_jit_with_accumulation_follows_one_device(tmp_path, single):
     assert train(tmp_path, "--parallel jit --devices 2 --accumulate 2") == 0
     assert_follows(tmp_path, single)
 
 
+@pytest.mark.slow
 def test_fsdp_follows_one_device_with_a_split_state(tmp_path, single, monkeypatch):
     saved, save = [], Checkpoints.save
     monkeypatch.setattr(Checkpoints, "save", lambda *a: (saved.append(a[1]), save(*a)))
@@ -139,6 +141,7 @@ def test_fsdp_follows_one_device_with_a_split_state(tmp_path, single, monkeypatc
     assert all(x.addressable_shards[0].data.size == x.size // 4 for x in kernels)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_other_devices(tmp_path, unbroken, single, capsys):
     out = shutil.copytree(unbroken, tmp_path / "run")
     shutil.rmtree(out / "checkpoints" / str(STEPS))
@@ -147,6 +150,7 @@ def test_a_run_resumes_on_other_devices(tmp_path, unbroken, single, capsys):
     assert_follows(out, single)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit(tmp_path, unbroken, capsys):
     arguments = ["-m", "examples.nfnet", *command(tmp_path, "--checkpoint-every 1")]
     with process(arguments) as child:
@@ -163,6 +167,7 @@ def test_a_killed_run_ends_bit_for_bit(tmp_path, unbroken, capsys):
     chex.assert_trees_all_equal(latest_state(tmp_path), latest_state(unbroken))
 
 
+@pytest.mark.slow
 def test_two_hosts_follow_one_device(tmp_path, single):
     def arguments(address, host):
         cluster = f"--coordinator {address} --hosts 2 --host {host}"
@@ -184,6 +189,7 @@ def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
     assert contents(unbroken) == before
 
 
+@pytest.mark.slow
 def test_a_diverged_run_stops_and_keeps_a_good_checkpoint(tmp_path, capsys):
     recipe = dataclasses.replace(TINY, clip="none", base_rate=1e4)
     assert train(tmp_path, "--devices 2 --checkpoint-every 1", recipe) == 1
@@ -288,6 +294,7 @@ def test_a_presets_options_are_only_for_its_clipper(monkeypatch, extra, options)
     assert run.call_args.args[0].clip_options == options
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_a_folder_then_evaluate_and_predict(tmp_path, capsys):
     folder, out = write_folder(tmp_path / "my photos"), tmp_path / "run"
     broken = [folder / split / "red" / "broken.jpg" for split in ("train", "val")]
@@ -326,6 +333,7 @@ def test_fine_tuning_on_a_folder_then_evaluate_and_predict(tmp_path, capsys):
     assert start["head"]["kernel"].shape == (16, 2)
 
 
+@pytest.mark.slow
 def test_photos_from_a_single_folder_then_further(tmp_path, capsys):
     folder = write_folder(tmp_path, train=10) / "train"
     first, second = tmp_path / "first", tmp_path / "second"
@@ -430,6 +438,7 @@ def test_a_reader_passes_over_a_damaged_checkpoint(tmp_path, unbroken, damage, c
     assert sorted(os.listdir(out / "checkpoints")) == ["12", str(STEPS)]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_kept_and_its_steps_are_taken_again(
     tmp_path, unbroken, capsys
 ):
@@ -487,6 +496,7 @@ runpy.run_module("examples.nfnet", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_is_one_line(tmp_path):
     said = refusal("-c", SAVE_ON_A_FULL_DISK, "train", "--out", tmp_path)
     assert re.search(r"error: Could not save step 0 .*File too large", said)
@@ -499,6 +509,7 @@ def test_top_5_needs_more_than_five_classes():
     assert cli.messages.describe_scores(scores, 6) == "top-1 50.00%, top-5 75.00%"
 
 
+@pytest.mark.slow
 def test_the_demo_shows_both_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(PRESETS, "small", TINY)
     monkeypatch.setattr(cli.training, "Devices", lambda mode, _: Devices(mode, 2))
@@ -511,6 +522,7 @@ def test_the_demo_shows_both_runs(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "demo.png").exists()
 
 
+@pytest.mark.slow
 def test_the_ablation_resumes_cell_by_cell(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(PRESETS, "narrow", TINY)
     cells = [
@@ -584,6 +596,7 @@ def test_a_released_run_on_a_folder_knows_it_by_its_names(released):
         resume.claim(run, recipe, *data.load(str(folder)), Devices("jit", 1), False)
 
 
+@pytest.mark.slow
 def test_a_released_checkpoint_that_is_cut_short_is_named(released):
     out, _ = released
     truncate(out / "checkpoints/12")
@@ -591,6 +604,7 @@ def test_a_released_checkpoint_that_is_cut_short_is_named(released):
     assert "step 12 is damaged" in said
 
 
+@pytest.mark.slow
 def test_the_clipper_changes_only_on_request(released, capsys, monkeypatch):
     out, recipe = released
     before, losses = contents(out), column(out)

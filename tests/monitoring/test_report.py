@@ -65,6 +65,7 @@ def test_limits_are_offered_for_the_shares_that_a_run_can_tell(steps, shares):
         (40, 600, "600 of 1,000 layers alike$"),
     ],
 )
+@pytest.mark.slow
 def test_a_thousand_layers_fit_a_terminal(count, struck, expected):
     norms = noise(layers=1000, spread=0.1) * 1.234e-10
     norms[100 : 100 + 20 * count : 20, :struck] *= 1e11

@@ -97,6 +97,7 @@ def test_units_under_a_guard_and_a_watcher(axis):
     assert oc.metrics(state)["skip_bad_steps/skipped_steps"] == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_is_measured_in_waves():
     shapes = [(2048, 1536), (1536,)] * 4
     grads, weights = (

@@ -162,6 +162,7 @@ def test_jit_with_auto_sharding(case):
 
 @pytest.mark.parametrize("how", ["shard_map", AUTO, EXPLICIT])
 @each(CLIPPERS, "agc")
+@pytest.mark.slow
 def test_a_large_leaf_of_short_units_beside_a_small_one(case, how):
     rng = np.random.default_rng(0)
     shapes, specs = [(4, 2**19), (4, 4)], [P("data", "model")] * 2
@@ -269,6 +270,7 @@ def test_vmap_over_an_explicit_axis(case):
         assert_close(update(jax.device_put(rows, P("d"))), [[0.6, 0.8, 0.3, 0.4]])
 
 
+@pytest.mark.slow
 def test_derivatives_cross_shards():
     def gradient(update):
         return jax.jit(jax.grad(lambda g: update(g, PARAMS)[0]["vector"].sum()))(GRADS)
@@ -338,6 +340,7 @@ def test_all_devices_raise_though_the_arguments_show_no_mesh():
 
 @pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("how", ["shard_map", AUTO, EXPLICIT])
+@pytest.mark.slow
 def test_large_sharded_units_under_a_guard(how):
     rng, specs = np.random.default_rng(0), [P("data", "model"), P(None, "model"), P()]
     grads, params = (
@@ -413,6 +416,7 @@ class TestCollectives:
         assert 0 < len(collectives(ours)) <= len(collectives(theirs))
 
     @pytest.mark.parametrize("manual", [False, True])
+    @pytest.mark.slow
     def test_compiled_agc_needs_no_more_for_more_leaves(self, manual):
         def count(copies):
             mesh, specs = (

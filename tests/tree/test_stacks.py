@@ -285,6 +285,7 @@ def test_sharding_the_layers_and_the_features_changes_nothing(kind, axis, names)
     assert_like_twin("linen", axis, *jax.device_get(results))
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_layers():
     def operations(layers):
         shapes = {"w": (layers, 3, 5), "v": (layers, 3, 5), "b": (layers, 5)}
