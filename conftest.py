@@ -13,7 +13,7 @@ import pytest
 import optax_clip as oc
 
 _PLATFORM_DEPENDENT = jax.lax.platform_dependent
-_WAYS_TO_MEASURE = {"global", "agc", "skip_warm"}
+_WAYS_TO_MEASURE = {"global", "agc"}
 
 jax.config.update("jax_num_cpu_devices", 8)
 if not hasattr(jax, "enable_x64"):  # JAX 0.7 has it under another name.

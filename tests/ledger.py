@@ -11,6 +11,17 @@ from pathlib import Path
 
 import pytest
 
+# Rules and bookkeeping, which lean little on JAX and so are not repeated.
+ONCE = (
+    "tests/clippers/test_config.py",
+    "tests/clippers/test_history.py",
+    "tests/clippers/test_rule.py",
+    "tests/migrate/test_migrate.py",
+    "tests/monitoring/",
+    "tests/test_arguments.py",
+    "tests/test_patterns.py",
+)
+
 
 def read(ledger, outcome):
     lines = (line.split(" ", 1) for line in ledger.read_text("utf-8").splitlines())
@@ -74,7 +85,10 @@ def pytest_collection_modifyitems(config, items):
     if repeat == "skipped":  # The manual's pages are no cases of one thing.
         done.pop("tests/test_docs.py::test_code_runs", None)
     for function, cases in done.items():
-        is_due = repeat == "each" or skipped & {function, file_of(function)}
+        if repeat == "each":
+            is_due = not function.startswith(ONCE)
+        else:
+            is_due = skipped & {function, file_of(function)}
         if is_due and function not in has_new_case:
             # Not always the first, which tends to be the simplest clipper.
             del cases[zlib.crc32(function.encode()) % len(cases)]
