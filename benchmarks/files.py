@@ -23,7 +23,7 @@ import optax
 from tensorboard.compat.proto.event_pb2 import Event
 
 import optax_clip as oc
-from optax_clip._files._events import checksum
+from optax_clip._reporting._files._events import checksum
 
 Writer = Callable[[Path, int], Path]
 

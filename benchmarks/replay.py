@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import optax_clip as oc
-from optax_clip._files._columns import Flags
-from optax_clip._files._comparison import SPIKE_RATIO, Comparison, compare
-from optax_clip._files._logs import read_log
+from optax_clip._reporting._comparison import SPIKE_RATIO, Comparison, compare
+from optax_clip._reporting._files._columns import Flags
+from optax_clip._reporting._files._logs import read_log
 
 
 def markdown(comparison: Comparison) -> Iterator[str]:

@@ -15,23 +15,23 @@ from optax_clip._clippers._norm import (
 from optax_clip._clippers._value import clip, clip_by_value
 from optax_clip._clippers._zclip import zclip
 from optax_clip._config import from_config
-from optax_clip._files._report import report
+from optax_clip._metrics import metrics
 from optax_clip._migrate import migrate
-from optax_clip._monitoring._incidents import Incident, Layer
-from optax_clip._monitoring._metrics import metrics
-from optax_clip._monitoring._replay import replay
-from optax_clip._monitoring._report import Report
-from optax_clip._monitoring._watch import watch
 from optax_clip._per_example._clipped_grad import ExampleInfo, clipped_grad
 from optax_clip._per_example._materialised import (
     per_example_global_norm_clip,
     per_example_layer_norm_clip,
 )
 from optax_clip._protect import protect
+from optax_clip._reporting._paths import report
+from optax_clip._reporting._replay import replay
+from optax_clip._reporting._report import Report
 from optax_clip._state import ClipState, SkipState
 from optax_clip._tree._masks import select
 from optax_clip._units._axes import describe
 from optax_clip._units._models import UnitAxes, unit_axes
+from optax_clip._watcher._incidents import Incident, Layer
+from optax_clip._watcher._watch import watch
 
 __version__ = "0.4.0"
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from optax_clip._files._columns import Flags
-from optax_clip._files._messages import FORMS, first_line
-from optax_clip._files._report import report_of_path
-from optax_clip._monitoring._report import Report
-from optax_clip._monitoring._words import printable
+from optax_clip._reporting._files._columns import Flags
+from optax_clip._reporting._files._messages import FORMS, first_line
+from optax_clip._reporting._paths import report_of_path
+from optax_clip._reporting._report import Report
+from optax_clip._reporting._words import printable
 
 
 def _parser() -> argparse.ArgumentParser:

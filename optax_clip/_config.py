@@ -17,9 +17,9 @@ from optax_clip._clippers._norm import (
 )
 from optax_clip._clippers._value import clip, clip_by_value
 from optax_clip._clippers._zclip import zclip
-from optax_clip._monitoring._watch import watch
 from optax_clip._protect import protect
 from optax_clip._tree._masks import select
+from optax_clip._watcher._watch import watch
 
 _Factory = Callable[..., optax.GradientTransformationExtraArgs]
 _MOST_NESTING, _MOST_VALUES = 32, 100_000

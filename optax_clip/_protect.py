@@ -15,10 +15,10 @@ from optax_clip._arguments import (
 )
 from optax_clip._clippers._guard import skip_bad_steps
 from optax_clip._clippers._norm import clip_by_global_norm
-from optax_clip._monitoring._watch import watch
 from optax_clip._tree._flat import PyTree
 from optax_clip._tree._leaves import Stacks
 from optax_clip._tree._shards import Specs
+from optax_clip._watcher._watch import watch
 
 _ACCUMULATES = (
     "`optimizer` is or holds an `optax.MultiSteps`, so the clipper would see single "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optax_clip._migrate._matching import Node, Pair, Path, Place
-from optax_clip._monitoring._incidents import rank
+from optax_clip._watcher._incidents import rank
 
 Group = tuple[list[Node], list[Node]]
 Leaves = dict[Path, Node]

@@ -18,7 +18,7 @@ import pytest
 
 import optax_clip as oc
 from optax_clip._command import main
-from optax_clip._files import _checkpoints
+from optax_clip._reporting._files import _checkpoints
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"

@@ -12,8 +12,8 @@ import pytest
 
 import optax_clip as oc
 from optax_clip._command import main
-from optax_clip._files import _comparison
-from optax_clip._files._logs import Log
+from optax_clip._reporting import _comparison
+from optax_clip._reporting._files._logs import Log
 
 STEPS = np.arange(10, 3010, 10)
 _NOISE = np.random.default_rng(0).normal(0, 0.02, (2, len(STEPS)))

@@ -9,9 +9,9 @@ import pytest
 from tensorboard.summary import Writer
 from tensorboardX import FileWriter, SummaryWriter
 
-from optax_clip._files import _tables
-from optax_clip._files._columns import Flags
-from optax_clip._files._logs import read_log
+from optax_clip._reporting._files import _tables
+from optax_clip._reporting._files._columns import Flags
+from optax_clip._reporting._files._logs import read_log
 
 NAN = math.nan
 STEPS, LOSSES, NORMS = [5, 10, 15], [2.5, 2.25, 2.0], [0.5, 0.75, 4.0]

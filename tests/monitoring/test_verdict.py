@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optax_clip as oc
-from optax_clip._monitoring._timeline import sampled_steps
+from optax_clip._watcher._timeline import sampled_steps
 from tests.helpers import slow
 from tests.monitoring.helpers import (
     OLD_CHAIN,

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_clip._monitoring._incidents import NO_LOSS
 from optax_clip._state import History
+from optax_clip._watcher._incidents import NO_LOSS
 
 
 class Bins(NamedTuple):

@@ -5,15 +5,15 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from optax_clip._monitoring._incidents import Incident, Layer
-from optax_clip._monitoring._run import Peak, Run
-from optax_clip._monitoring._words import (
+from optax_clip._reporting._run import Peak, Run
+from optax_clip._reporting._words import (
     WIDTH,
     number,
     printable,
     shortened,
     wrapped,
 )
+from optax_clip._watcher._incidents import Incident, Layer
 
 _LINES_OF_LAYERS = 3
 # With more incidents than this, each gets one line for its layers, and single steps

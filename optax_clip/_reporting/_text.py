@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_clip._monitoring._run import Run
-from optax_clip._monitoring._timeline import LAYERS
-from optax_clip._monitoring._verdict import (
+from optax_clip._reporting._run import Run
+from optax_clip._reporting._verdict import (
     GO_BACK,
     LASTING_STEPS,
     Verdict,
     early_jump,
     norm_rise,
 )
-from optax_clip._monitoring._words import counted, number, percent, rounded, wrapped
+from optax_clip._reporting._words import counted, number, percent, rounded, wrapped
+from optax_clip._watcher._timeline import LAYERS
 
 # A norm that ends this many times above an earlier level has drifted.
 _DRIFT = 2.0

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from optax_clip._files import _columns
-from optax_clip._files._columns import LOSS, NORM, STEP, Flags, Kind
-from optax_clip._files._messages import listed, quoted
-from optax_clip._files._tables import Table, read_text
-from optax_clip._monitoring._words import counted
+from optax_clip._reporting._files import _columns
+from optax_clip._reporting._files._columns import LOSS, NORM, STEP, Flags, Kind
+from optax_clip._reporting._files._messages import listed, quoted
+from optax_clip._reporting._files._tables import Table, read_text
+from optax_clip._reporting._words import counted
 
 _MISSING = {"", "-", "none", "null", "na", "n/a", "#n/a", "<na>"}
 
@@ -190,6 +190,6 @@ def read_log(path: Path, flags: Flags) -> Log:
     files = sorted(path.glob("*tfevents*")) if path.is_dir() else [path]
     if "tfevents" not in files[0].name or path.suffix == ".csv":
         return _log_of(read_text(path, flags.may_need), flags)
-    from optax_clip._files._events import read_events
+    from optax_clip._reporting._files._events import read_events
 
     return _log_of(read_events(files, flags.may_need), flags)

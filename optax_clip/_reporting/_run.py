@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_clip._monitoring import _timeline
-from optax_clip._monitoring._incidents import (
+from optax_clip._state import History
+from optax_clip._watcher import _timeline
+from optax_clip._watcher._incidents import (
     Incident,
     Layer,
     bin_middles,
     decode_losses,
     restored,
 )
-from optax_clip._state import History
 
 # An incident's usual norm and loss are means over about this many steps before it.
 _USUAL_STEPS = 16

@@ -12,10 +12,10 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from optax_clip._monitoring._run import Run
-from optax_clip._monitoring._timeline import LAYERS
-from optax_clip._monitoring._verdict import Verdict
-from optax_clip._monitoring._words import printable, shortened
+from optax_clip._reporting._run import Run
+from optax_clip._reporting._verdict import Verdict
+from optax_clip._reporting._words import printable, shortened
+from optax_clip._watcher._timeline import LAYERS
 
 _MOST_ROWS = 40
 _MOST_COLUMNS = 150

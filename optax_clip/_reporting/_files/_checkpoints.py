@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_clip._files._messages import FORMS, check_size, first_line, listed
+from optax_clip._reporting._files._messages import FORMS, check_size, first_line, listed
 from optax_clip._tree._flat import Keys
 
 MOST_LOADED_BYTES = 10**9

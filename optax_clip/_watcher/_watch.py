@@ -18,7 +18,6 @@ from optax_clip._arguments import (
     explain_options,
     unlimited,
 )
-from optax_clip._monitoring import _incidents, _timeline
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, global_group, layer_groups
 from optax_clip._state import History, Recorder, leaf_name, unknown_leaves
@@ -28,6 +27,7 @@ from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
 from optax_clip._tree._masks import Mask
 from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
+from optax_clip._watcher import _incidents, _timeline
 
 WINDOW, KEEP = 128, 16
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from optax_clip._monitoring._words import shortened
+from optax_clip._reporting._words import shortened
 
 FORMS = (
     "The forms that work are CSV or TSV with a header, JSON Lines, trainer_state.json, "

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from optax_clip._monitoring._chain import Chain, is_counter, is_within, scalar
-from optax_clip._monitoring._metrics import Found
-from optax_clip._monitoring._words import counted, number, percent, rounded, wrapped
+from optax_clip._metrics import Found
+from optax_clip._reporting._chain import Chain, is_counter, is_within, scalar
+from optax_clip._reporting._words import counted, number, percent, rounded, wrapped
 
 # A guard that skips more than this share of the steps is suspect.
 _MOST_SKIPPED = 0.01

@@ -5,16 +5,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from optax_clip._monitoring._incidents import WARMUP
-from optax_clip._monitoring._rises import (
+from optax_clip._reporting._rises import (
     LEAST_ROWS,
     Rise,
     find_rise,
     noise_of,
     tail_length,
 )
-from optax_clip._monitoring._run import Rows, Run
-from optax_clip._monitoring._words import counted, number, percent
+from optax_clip._reporting._run import Rows, Run
+from optax_clip._reporting._words import counted, number, percent
+from optax_clip._watcher._incidents import WARMUP
 
 Status = Literal["healthy", "recovered", "diverged", "stalled", "unclear"]
 

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from optax_clip._monitoring import _incidents, _timeline
-from optax_clip._monitoring._incidents import Incident
-from optax_clip._monitoring._report import Report, make_report
-from optax_clip._monitoring._rises import stretches
-from optax_clip._monitoring._run import Peak, Peaks, Rows, Run
-from optax_clip._monitoring._watch import KEEP, WINDOW
-from optax_clip._monitoring._words import counted
+from optax_clip._reporting._report import Report, make_report
+from optax_clip._reporting._rises import stretches
+from optax_clip._reporting._run import Peak, Peaks, Rows, Run
+from optax_clip._reporting._words import counted
 from optax_clip._state import History
+from optax_clip._watcher import _incidents, _timeline
+from optax_clip._watcher._incidents import Incident
+from optax_clip._watcher._watch import KEEP, WINDOW
 
 # One step of a scan costs about the same for many lanes as for one. So segments of a
 # log run side by side, each after more earlier rows than a detector remembers.

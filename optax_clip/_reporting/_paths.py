@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optax_clip._files import _checkpoints
-from optax_clip._files._columns import Flags
-from optax_clip._files._messages import FORMS, listed, needs_extra, quoted
-from optax_clip._monitoring import _report
-from optax_clip._monitoring._metrics import find_records
-from optax_clip._monitoring._replay import replay
-from optax_clip._monitoring._report import Report, with_paragraphs
-from optax_clip._monitoring._words import wrapped
+from optax_clip._metrics import find_records
+from optax_clip._reporting import _report
+from optax_clip._reporting._files import _checkpoints
+from optax_clip._reporting._files._columns import Flags
+from optax_clip._reporting._files._messages import FORMS, listed, needs_extra, quoted
+from optax_clip._reporting._replay import replay
+from optax_clip._reporting._report import Report, with_paragraphs
+from optax_clip._reporting._words import wrapped
 from optax_clip._tree._flat import flatten, join
 
 _SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".msgpack"
@@ -68,7 +68,8 @@ def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Rep
 
 
 def _report_of_log(path: Path, flags: Flags, *, with_comparison: bool) -> Report:
-    from optax_clip._files import _comparison, _logs
+    from optax_clip._reporting import _comparison
+    from optax_clip._reporting._files import _logs
 
     log = _logs.read_log(path, flags)
     report = _with_notes(replay(log.norms, log.losses, log.steps), log.notes)

@@ -11,9 +11,9 @@ import pandas as pd
 
 from optax_clip._clippers._guard import skip_bad_steps
 from optax_clip._clippers._zclip import zclip
-from optax_clip._files._logs import Log
-from optax_clip._files._tables import progress
-from optax_clip._monitoring._words import wrapped
+from optax_clip._reporting._files._logs import Log
+from optax_clip._reporting._files._tables import progress
+from optax_clip._reporting._words import wrapped
 
 # A spike is a norm over this many times the median of these many before it.
 SPIKE_RATIO, SPIKE_WINDOW = 3, 128

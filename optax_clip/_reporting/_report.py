@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from optax_clip._monitoring import _text
-from optax_clip._monitoring._activity import activity_lines
-from optax_clip._monitoring._chain import Arrays, Chain, is_within
-from optax_clip._monitoring._incidents import Incident
-from optax_clip._monitoring._limits import suggest_limits
-from optax_clip._monitoring._metrics import Found, find_records
-from optax_clip._monitoring._run import Run, decode
-from optax_clip._monitoring._table import incident_table
-from optax_clip._monitoring._verdict import Status, Verdict, judge
-from optax_clip._monitoring._watch import watch
-from optax_clip._monitoring._words import printable, wrapped
+from optax_clip._metrics import Found, find_records
+from optax_clip._reporting import _text
+from optax_clip._reporting._activity import activity_lines
+from optax_clip._reporting._chain import Arrays, Chain, is_within
+from optax_clip._reporting._limits import suggest_limits
+from optax_clip._reporting._run import Run, decode
+from optax_clip._reporting._table import incident_table
+from optax_clip._reporting._verdict import Status, Verdict, judge
+from optax_clip._reporting._words import printable, wrapped
 from optax_clip._state import History
 from optax_clip._tree._flat import flatten
+from optax_clip._watcher._incidents import Incident
+from optax_clip._watcher._watch import watch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -79,7 +79,7 @@ class Report:
             raise ModuleNotFoundError(
                 "`plot` needs Matplotlib. Run `pip install matplotlib`."
             )
-        from optax_clip._monitoring._plot import plot
+        from optax_clip._reporting._plot import plot
 
         return plot(self.name, self._run, self._verdict)
 

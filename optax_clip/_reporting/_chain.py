@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_clip._monitoring._metrics import Found
-from optax_clip._monitoring._run import Run
-from optax_clip._monitoring._verdict import Skips
-from optax_clip._monitoring._words import counted, rounded
+from optax_clip._metrics import Found
+from optax_clip._reporting._run import Run
+from optax_clip._reporting._verdict import Skips
+from optax_clip._reporting._words import counted, rounded
 from optax_clip._tree._flat import Keys
 
 Arrays = dict[Keys, Any]

@@ -4,7 +4,7 @@ import decimal
 
 import numpy as np
 
-from optax_clip._monitoring._run import Run
+from optax_clip._reporting._run import Run
 
 # The shares for which a limit is offered, and how many rows each needs.
 _LEAST_ROWS = {0.1: 50, 0.01: 200, 0.001: 5000}

@@ -1,1 +1,0 @@
-"""Record: metrics, the watcher and its report."""

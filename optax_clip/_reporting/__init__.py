@@ -1,0 +1,1 @@
+"""The report, which runs on the host, from what a watcher or a log recorded."""

@@ -1,0 +1,1 @@
+"""The watcher, which runs on the device. It records, and judges nothing."""
