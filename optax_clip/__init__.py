@@ -26,11 +26,11 @@ from optax_clip._protect import protect
 from optax_clip._reporting._paths import report
 from optax_clip._reporting._replay import replay
 from optax_clip._reporting._report import Report
+from optax_clip._reporting._run import Incident, Layer
 from optax_clip._state import ClipState, SkipState
 from optax_clip._tree._masks import select
 from optax_clip._units._axes import describe
 from optax_clip._units._models import UnitAxes, unit_axes
-from optax_clip._watcher._incidents import Incident, Layer
 from optax_clip._watcher._watch import watch
 
 __version__ = "0.4.0"

@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,13 @@ class Found(NamedTuple):
     scalars: dict[str, Any]
     tables: dict[str, dict[str, Any]]
     """The metrics that have an entry for each leaf, by the leaf's path."""
+
+    @property
+    def role(self) -> Literal["guard", "clipper", "watcher"]:
+        """A checkpoint keeps no types, but each of these has other counters."""
+        if "skipped_steps" in self.scalars:
+            return "guard"
+        return "clipper" if "clipped_steps" in self.scalars else "watcher"
 
     @property
     def device_shape(self) -> tuple[int, ...]:
@@ -96,7 +103,7 @@ def _block_norms(record: Found, table: str, members: np.ndarray) -> jax.Array:
     """`members` has a row of layers for each block, filled up with -1."""
     layers = jnp.concatenate(record.entries(table), axis=-1)
     blocks = jnp.where(members < 0, 0, layers[..., members])
-    if "clipped_steps" not in record.scalars:
+    if record.role != "clipper":
         return _norm(blocks)
     # A clipper does not store its `ord`, but only that one makes its leaves add up.
     total, ords = record.scalars["norm"], (2, 1, math.inf)

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from optax_clip._metrics import Found
-from optax_clip._reporting._chain import Chain, is_counter, is_within, scalar
+from optax_clip._reporting._chain import Chain
+from optax_clip._reporting._state import is_within, scalar
 from optax_clip._reporting._words import counted, number, percent, rounded, wrapped
 
 # A guard that skips more than this share of the steps is suspect.
@@ -25,16 +26,17 @@ def _guard_steps(chain: Chain, guard: Found, skipped: int) -> tuple[int, set[int
     A guard does not count the steps that it takes, and `migrate` may have added
     either it or the watcher in mid-run.
     """
-    around, watched = chain.accumulators(guard.root), chain.run.length
-    if chain.watcher and (between := around - chain.accumulators(chain.watcher.root)):
-        watched = chain.value(*max(between, key=len), "gradient_step")
+    around, watched = chain.state.accumulators(guard.root), chain.run.length
+    if chain.watcher and (
+        between := around - chain.state.accumulators(chain.watcher.root)
+    ):
+        watched = chain.state.value(*max(between, key=len), "gradient_step")
     totals = {
         skipped + scalar(value)
-        for keys, value in chain.arrays.items()
+        for keys, value in chain.state.counters.items()
         if is_within(keys, guard.root)
         and keys[-1] in ("step", "count")
-        and chain.accumulators(keys) == around
-        and is_counter(value)
+        and chain.state.accumulators(keys) == around
     }
     # `stats="details"` counts all steps, but may be younger than the guard.
     if "_step" in guard.scalars and scalar(guard.scalars["_step"]) != watched:
@@ -45,8 +47,13 @@ def _guard_steps(chain: Chain, guard: Found, skipped: int) -> tuple[int, set[int
 def _finds_outliers(chain: Chain, guard: Found) -> bool:
     """Whether `num_stds` is surely set, which a state shows only by a capped value."""
     # In its first window, a guard caps spikes whatever `num_stds` is.
-    return chain.run.length > 2 * len(chain.series(guard, "norms", "raw")) and any(
-        np.any(chain.series(guard, x, "raw") != chain.series(guard, x, "capped"))
+    return chain.run.length > 2 * len(
+        chain.state.series(guard, "norms", "raw")
+    ) and any(
+        np.any(
+            chain.state.series(guard, x, "raw")
+            != chain.state.series(guard, x, "capped")
+        )
         for x in ("norms", "losses")
     )
 
@@ -68,7 +75,7 @@ def _guard_lines(chain: Chain, name: str, guard: Found) -> list[str]:
 
     run = chain.run
     in_incidents = sum(x.length for x, _ in run.incidents)
-    saw_losses = chain.series(guard, "losses", "filled") > 0
+    saw_losses = chain.state.series(guard, "losses", "filled") > 0
     is_blind = saw_losses and np.isnan(run.rows.losses[-1:]).all()
     if run.nonfinite_steps > skipped / 2:
         cause = "Most were not finite. Look at their batches and at any loss scale."
@@ -96,7 +103,7 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
     clipped, fraction = int(metrics["clipped_steps"]), metrics["clipped_fraction"]
     if not clipped:
         return wrapped(f"{name}: clipped no step")
-    steps = chain.value(*clipper.root, "step")
+    steps = chain.state.value(*clipper.root, "step")
     share = clipped / max(steps, clipped)
     text = f"{clipped:,} of {counted(steps, 'step')} ({percent(share)})"
     # A state does not say which clipper wrote it, but its default name does.
@@ -112,11 +119,11 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
     lines = wrapped(f"{name}: clipped {text}")
 
     history, setting = (*clipper.root, "history"), "`clipping`" if is_agc else "limit"
-    if (*history, "recent") in chain.arrays:
+    if (*history, "recent") in chain.state.arrays:
         setting = "`percentile`"
-    elif (*history, "running", "mean") in chain.arrays:
+    elif (*history, "running", "mean") in chain.state.arrays:
         setting = "`max_norm`"
-        mean, std = (chain.value(*history, "running", k) for k in ("mean", "std"))
+        mean, std = (chain.state.value(*history, "running", k) for k in ("mean", "std"))
         # Only the cap keeps zclip's limit under the mean, or lastingly just above.
         if metrics["limit"] < mean + std * (share > 0.25):
             # In the one step in which its statistics restart, it looks the same.
@@ -137,11 +144,10 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
 
 def activity_lines(chain: Chain) -> Iterator[str]:
     """What each guard and clipper did."""
-    for name, record in chain.records.items():
+    for name, record in chain.state.records.items():
         if name in chain.guards:
             yield from _guard_lines(chain, name, record)
         elif name in chain.clippers:
             yield from _clipper_lines(chain, name, record)
-    guards = {k[:-3] for k in chain.arrays if k[-3:] == ("history", "norms", "raw")}
-    if guards - {record.root for record in chain.records.values()}:
+    if chain.state.has_guard_without_stats():
         yield "A guard with `stats=False` does not count the steps that it skips."

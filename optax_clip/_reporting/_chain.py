@@ -1,29 +1,15 @@
-"""Finds the guards, clippers and optimizer around a watcher, and checks their order.
-
-A checkpoint keeps keys but no types, so each part is told by the keys of its state.
-"""
+"""Relates a watcher to the guards, clippers and optimizer around it."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import jax
 import numpy as np
 
 from optax_clip._metrics import Found
 from optax_clip._reporting._run import Run
+from optax_clip._reporting._state import State, is_within, scalar
 from optax_clip._reporting._verdict import Skips
 from optax_clip._reporting._words import counted, rounded
 from optax_clip._tree._flat import Keys
-
-Arrays = dict[Keys, Any]
-
-_WRAPPERS = ("inner_state", "inner_opt_state")
-# The fields by which the state of an optimizer with momentum is known.
-_MOMENTS = {"mu", "nu", "trace"}
-
-
-def is_within(keys: Keys, root: Keys) -> bool:
-    return keys[: len(root)] == root
 
 
 def _precedes(one: Keys, other: Keys) -> bool:
@@ -32,18 +18,6 @@ def _precedes(one: Keys, other: Keys) -> bool:
         if a != b:
             return a.isdecimal() and b.isdecimal() and int(a) < int(b)
     return False
-
-
-def scalar(value: Any) -> Any:
-    """A scalar as a Python number. Under `pmap`, that of the first device."""
-    return np.asarray(value).item(0)
-
-
-def is_counter(value: Any) -> bool:
-    """A parameter may be named like a counter, and a checkpoint may leave it out."""
-    dtype = getattr(value, "dtype", type(value))
-    is_loaded = not isinstance(value, jax.ShapeDtypeStruct)
-    return is_loaded and np.issubdtype(dtype, np.integer)
 
 
 def _steps_since(value: float, window: np.ndarray) -> int:
@@ -55,51 +29,22 @@ def _steps_since(value: float, window: np.ndarray) -> int:
 class Chain:
     """The optimizer in which a watcher stands, or without one, the whole state."""
 
-    def __init__(
-        self, watcher: Found | None, records: dict[str, Found], arrays: Arrays, run: Run
-    ) -> None:
-        # Outwards through chains and wrappers, but not into another optimizer.
-        root = watcher.root[:-1] if watcher else ()
-        while root and (str(root[-1]).isdecimal() or root[-1] in _WRAPPERS):
-            root = root[:-1]
+    def __init__(self, state: State, watcher: Found | None, run: Run) -> None:
+        self.state = state.around(watcher) if watcher else state
         self.watcher, self.run = watcher, run
-        self.arrays = {k: x for k, x in arrays.items() if is_within(k, root)}
-        self.records = {k: x for k, x in records.items() if is_within(x.root, root)}
-        self.guards, self.clippers = (
-            {name: x for name, x in self.records.items() if counter in x.scalars}
-            for counter in ("skipped_steps", "clipped_steps")
-        )
-        self.multi_steps = [k[:-1] for k in self.arrays if k[-1:] == ("mini_step",)]
-        self.optimizers = {
-            keys[: keys.index(field, len(root))]
-            for keys in self.arrays
-            for field in _MOMENTS.intersection(keys[len(root) :])
-            if "clip_metrics" not in keys and "acc_grads" not in keys
-        }
-        # A checkpoint's moments may not have been loaded, but its counts are.
-        schedules = {k[: k.index("hyperparams")] for k in arrays if "hyperparams" in k}
-        counts = {k[:-1] for k in self.arrays if k[-1:] == ("count",)}
-        self.optimizers |= {
-            k for k in counts - schedules if "hyperparams_states" not in k
-        }
-
-    def value(self, *keys: Any) -> Any:
-        return scalar(self.arrays[keys])
-
-    def accumulators(self, root: Keys) -> set[Keys]:
-        """The states of `MultiSteps` around the state at `root`."""
-        return {each for each in self.multi_steps if is_within(root, each)}
+        self.guards, self.clippers = self.state.guards, self.state.clippers
+        self.optimizers = self.state.optimizers()
 
     def _is_beside_watcher(self, record: Found) -> bool:
-        own = self.accumulators(self.watcher.root if self.watcher else ())
-        return self.accumulators(record.root) == own
+        own = self.state.accumulators(self.watcher.root if self.watcher else ())
+        return self.state.accumulators(record.root) == own
 
     def how_steps_count(self) -> str | None:
         """Checkpoints go by the optimizer's steps, which may not be the watcher's."""
         root = self.watcher.root if self.watcher else ()
-        own = self.accumulators(root)
-        if inner := {*self.multi_steps} - own:
-            updates = min(self.value(*each, "gradient_step") for each in inner)
+        own = self.state.accumulators(root)
+        if inner := {*self.state.multi_steps} - own:
+            updates = min(self.state.value(*each, "gradient_step") for each in inner)
             return (
                 "The report's steps are micro-batches. The optimizer has made "
                 f"{counted(updates, 'update')} in all."
@@ -114,10 +59,8 @@ class Chain:
 
         totals = (
             scalar(value) + skipped(keys)
-            for keys, value in self.arrays.items()
-            if keys[-1:] == ("count",)
-            and is_counter(value)
-            and self.accumulators(keys) == own
+            for keys, value in self.state.counters.items()
+            if keys[-1] == "count" and self.state.accumulators(keys) == own
         )
         if (earlier := min(totals, default=0) - self.run.length) <= 0:
             return None
@@ -125,11 +68,6 @@ class Chain:
             f"The watcher was added after {counted(earlier, 'step')} of the optimizer, "
             f"so add {earlier:,} to the report's steps."
         )
-
-    def series(self, guard: Found, series: str, key: str) -> np.ndarray:
-        """A part of a guard's history, in which the newest value comes first."""
-        values = np.asarray(self.arrays[*guard.root, "history", series, key])
-        return values[(0,) * len(guard.device_shape)]
 
     def skips(self) -> Skips | None:
         """The longest series of skips in which the run ends, if it ends in any."""
@@ -147,9 +85,11 @@ class Chain:
         marks = {}
         if not _steps_since(last_norm, norms):
             cause = f"their norms, near {rounded(last_norm)}, were above its `max_norm`"
-            marks[cause] = _steps_since(self.series(guard, "norms", "raw")[0], norms)
-            if np.isfinite(losses[-1]) and self.series(guard, "losses", "filled"):
-                accepted = self.series(guard, "losses", "raw")[0]
+            marks[cause] = _steps_since(
+                self.state.series(guard, "norms", "raw")[0], norms
+            )
+            if np.isfinite(losses[-1]) and self.state.series(guard, "losses", "filled"):
+                accepted = self.state.series(guard, "losses", "raw")[0]
                 cause = "their losses were above its `max_loss`"
                 marks[cause] = _steps_since(accepted, losses)
         cause = "it rejected their losses, or found them outliers"
@@ -183,7 +123,7 @@ class Chain:
                 _precedes(other.root, each) or is_within(each, other.root)
                 for other in self.guards.values()
             )
-            for each in self.accumulators(guard.root)
+            for each in self.state.accumulators(guard.root)
         )
 
     def _follows_optimizer(self, record: Found) -> bool:
@@ -193,11 +133,9 @@ class Chain:
         """The name of a clipper whose input no watcher sees, though this one could."""
         if not self.watcher or self._follows_optimizer(self.watcher):
             return None
-        watchers = [
-            k[:-3] for k in self.arrays if k[-3:] == ("history", "watch", "recent")
-        ]
+        watchers = self.state.watchers.values()
         for name, clipper in self.clippers.items():
-            if all(_precedes(clipper.root, each) for each in watchers):
+            if all(_precedes(clipper.root, x.root) for x in watchers):
                 return name
         return None
 
@@ -225,7 +163,7 @@ class Chain:
                 )
             if any(
                 _precedes(guard.root, each)
-                and self.accumulators(each) == self.accumulators(guard.root)
+                and self.state.accumulators(each) == self.state.accumulators(guard.root)
                 for each in self.optimizers
             ):
                 yield (
@@ -247,13 +185,13 @@ class Chain:
 
     def why_no_limits(self) -> str | None:
         """Why the watcher's norms suit no clipper, or "" if that needs no saying."""
-        own = self.accumulators(self.watcher.root if self.watcher else ())
+        own = self.state.accumulators(self.watcher.root if self.watcher else ())
         beside = {k: x for k, x in self.clippers.items() if self._is_beside_watcher(x)}
         is_global = self.takes_global_limit()
         if self.watcher and self._follows_optimizer(self.watcher) and not beside:
             return ""
         # Optax's clippers, and ours without `stats`, leave no trace in a state.
-        if not beside and (self.clippers or len(own) < len(self.multi_steps)):
+        if not beside and (self.clippers or len(own) < len(self.state.multi_steps)):
             return is_global * (
                 "the watcher sees micro-batches, and the clipper sees their mean, "
                 "whose norm is smaller. A second watcher right before the clipper "

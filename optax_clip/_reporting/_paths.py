@@ -4,51 +4,34 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optax_clip._metrics import find_records
-from optax_clip._reporting import _report
 from optax_clip._reporting._files import _checkpoints
 from optax_clip._reporting._files._columns import Flags
-from optax_clip._reporting._files._messages import FORMS, listed, needs_extra, quoted
-from optax_clip._reporting._replay import replay
-from optax_clip._reporting._report import Report, with_paragraphs
-from optax_clip._reporting._words import wrapped
-from optax_clip._tree._flat import flatten, join
+from optax_clip._reporting._files._messages import FORMS, needs_extra
+from optax_clip._reporting._replay import run_of_log
+from optax_clip._reporting._report import (
+    Report,
+    make_report,
+    report_of_state,
+    report_without_watcher,
+    with_notes,
+    with_paragraphs,
+)
+from optax_clip._reporting._state import State
+from optax_clip._reporting._words import listed, quoted
 
 _SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".msgpack"
 
 
-def _report_of_restored(state: Any, name: str | None) -> Report:
-    """A stored watcher cannot be renamed, so those that share a name go by path."""
-    if not (records := find_records(state).values()):
+def _report_of_restored(state: State, name: str | None) -> Report:
+    if not state.records:
         raise ValueError(
             "It holds no metrics of a watcher, guard or clipper of optax_clip. Pass "
             "the run's log instead, and use `optax_clip.protect` in the next run."
         )
-    counters = {"clipped_steps", "skipped_steps"}
-    if not (watchers := [x for x in records if counters.isdisjoint(x.scalars)]):
+    if not state.watchers:
         advice = "The run's log may tell more: pass it in place of the checkpoint."
-        return with_paragraphs(_report.report_without_watcher(state), after=[[advice]])
-    if name is None and len(watchers) == 1:
-        return _report.report(state)
-
-    names = [x.name for x in watchers]
-    labelled = {
-        x.name if names.count(x.name) == 1 else join(x.root): x for x in watchers
-    }
-    if name not in labelled:
-        raise ValueError(f"Choose a watcher with --name. It holds {listed(labelled)}.")
-    chosen, flat = labelled[name], flatten(state)
-    namesakes = [x.root for x in watchers if x.name == chosen.name and x is not chosen]
-    removed = {
-        position: None
-        for position, keys in enumerate(flat.keys)
-        if any(keys[: len(root)] == root for root in namesakes)
-    }
-    return _report.report(flat.rebuild(removed), chosen.name)
-
-
-def _with_notes(report: Report, notes: list[str]) -> Report:
-    return with_paragraphs(report, before=[wrapped(" ".join(notes), later="")])
+        return with_paragraphs(report_without_watcher(state), [[advice]])
+    return report_of_state(state, name)
 
 
 def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Report:
@@ -59,7 +42,7 @@ def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Rep
     else:
         raise ValueError(_checkpoints.ONLY_ONE_STEP)
     try:
-        return _with_notes(_report_of_restored(state, name), notes)
+        return with_notes(_report_of_restored(State(state), name), notes)
     except KeyError as error:
         raise ValueError(
             f"Its state lacks {quoted(error.args[0])}. Only a part of the state was "
@@ -72,9 +55,11 @@ def _report_of_log(path: Path, flags: Flags, *, with_comparison: bool) -> Report
     from optax_clip._reporting._files import _logs
 
     log = _logs.read_log(path, flags)
-    report = _with_notes(replay(log.norms, log.losses, log.steps), log.notes)
+    report = with_notes(
+        make_report("log", run_of_log(log.norms, log.losses, log.steps)), log.notes
+    )
     table = _comparison.paragraphs(log, report.onset) if with_comparison else ()
-    return with_paragraphs(report, after=table)
+    return with_paragraphs(report, table)
 
 
 def _has_events(folder: Path) -> bool:
@@ -162,4 +147,4 @@ def report(state: Any, name: str | None = None) -> Report:
     """
     if isinstance(state, (str, os.PathLike)):
         return report_of_path(state, name, None, Flags())
-    return _report.report(state, name)
+    return report_of_state(State(state), name)

@@ -1,25 +1,22 @@
-"""The report, and how it is read from an optimizer's state."""
+"""The report, put together from a verdict and its text."""
 
 import dataclasses
 import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
-import numpy as np
 
-from optax_clip._metrics import Found, find_records
 from optax_clip._reporting import _text
 from optax_clip._reporting._activity import activity_lines
-from optax_clip._reporting._chain import Arrays, Chain, is_within
+from optax_clip._reporting._chain import Chain
+from optax_clip._reporting._decoding import decode
 from optax_clip._reporting._limits import suggest_limits
-from optax_clip._reporting._run import Run, decode
+from optax_clip._reporting._run import Incident, Run
+from optax_clip._reporting._state import State
 from optax_clip._reporting._table import incident_table
 from optax_clip._reporting._verdict import Status, Verdict, judge
 from optax_clip._reporting._words import printable, wrapped
-from optax_clip._state import History
-from optax_clip._tree._flat import flatten
-from optax_clip._watcher._incidents import Incident
 from optax_clip._watcher._watch import watch
 
 if TYPE_CHECKING:
@@ -57,6 +54,7 @@ class Report:
     _run: Run
     _verdict: Verdict
     _paragraphs: list[Paragraph]
+    _notes: Sequence[str] = ()
 
     def quantile(self, q: float) -> float:
         """The global norm below which a share `q` of all finite ones lay, within 5%.
@@ -88,12 +86,15 @@ class Report:
         return "\n\n".join(map("\n".join, paragraphs))
 
 
-def with_paragraphs(
-    report: Report, *, before: Iterable[Paragraph] = (), after: Iterable[Paragraph] = ()
-) -> Report:
-    """The report with more text, right after its verdict and at its end."""
+def with_notes(report: Report, notes: Sequence[str]) -> Report:
+    """The report, with what a reader says of a file right after its verdict."""
     verdict, *rest = report._paragraphs
-    return dataclasses.replace(report, _paragraphs=[verdict, *before, *rest, *after])
+    paragraphs = [verdict, wrapped(" ".join(notes), later=""), *rest]
+    return dataclasses.replace(report, _paragraphs=paragraphs, _notes=notes)
+
+
+def with_paragraphs(report: Report, more: Iterable[Paragraph]) -> Report:
+    return dataclasses.replace(report, _paragraphs=[*report._paragraphs, *more])
 
 
 def _in_own_steps(run: Run, incident: Incident) -> Incident:
@@ -116,7 +117,9 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
     # No limit helps a run without a gradient.
     is_dead = verdict.status == "stalled" and run.window[-1, 0] == 0
     limits = (
-        {} if is_dead or why_not is not None else suggest_limits(run, verdict.onset)
+        {}
+        if is_dead or run.is_clipped or why_not is not None
+        else suggest_limits(run, verdict.onset)
     )
     if limits and (chain is None or chain.takes_global_limit()):
         remarks.append(_text.limits_sentence(limits, onset))
@@ -147,70 +150,10 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
     )
 
 
-def _arrays(state: Any) -> Arrays:
-    flat = flatten(state)
-    # A checkpoint of NNX keeps each array under a last key "value".
-    return {
-        keys[: -1 if keys[-1:] == ("value",) else None]: value
-        for keys, value in zip(flat.keys, flat.values, strict=True)
-    }
-
-
-def _find_watcher(records: dict[str, Found], arrays: Arrays, name: str | None) -> Found:
-    watchers = [
-        record
-        for record in records.values()
-        if (*record.root, "history", "watch", "recent") in arrays
-    ]
-    if not watchers:
-        raise ValueError(
-            "`state` holds no watcher. Put `optax_clip.watch()` first in the "
-            "optimizer's chain, or use `optax_clip.protect`. In mid-run, `migrate` the "
-            "state to it."
-        )
-    matches = [watcher for watcher in watchers if name in (None, watcher.name)]
-    if len(matches) != 1:
-        raise ValueError(
-            f"`state` holds the watchers {[x.name for x in watchers]}. Pass one of "
-            "them as `name`, having given each a `name` of its own in `protect` or "
-            "`watch`; got "
-            f"{name!r}."
-        )
-    return matches[0]
-
-
-def _read(watcher: Found, arrays: Arrays) -> Run:
-    def read(value: Any) -> np.ndarray:
-        shape = np.shape(value)[len(watcher.device_shape) :]
-        first, *copies = np.reshape(np.asarray(value), (-1, *shape))
-        if not all(np.allclose(x, first, 1e-3, atol=0, equal_nan=True) for x in copies):
-            raise ValueError(
-                "`state` has a first axis along which the watchers saw different "
-                "norms or losses. Pick one with `jax.tree.map(lambda x: x[i], state)`, "
-                "or under `pmap` average them first or pass `specs`."
-            )
-        return first
-
-    memory: History = {}
-    root = (*watcher.root, "history", "watch")
-    for keys, value in arrays.items():
-        if is_within(keys, root):
-            node = memory
-            for key in keys[len(root) : -1]:
-                node = node.setdefault(str(key), {})
-            node[str(keys[-1])] = read(value)
-    return decode(
-        memory,
-        int(read(arrays[*watcher.root, "step"])),
-        int(read(watcher.scalars["nonfinite_steps"])),
-        watcher.layers("leaf_norm"),
-    )
-
-
-def report_without_watcher(state: Any) -> Report:
+def report_without_watcher(state: State) -> Report:
     """What the guards and clippers of a state did, which is too little for a status."""
     run = decode(jax.device_get(watch().init({}).history["watch"]), 0, 0, [])
-    chain = Chain(None, find_records(state), _arrays(state), run)
+    chain = Chain(state, None, run)
     verdict = Verdict(
         "unclear",
         "the state holds no watcher, so it does not show how the run went",
@@ -224,14 +167,8 @@ def report_without_watcher(state: Any) -> Report:
     return Report("", 0, 0, [], verdict.status, None, {}, run, verdict, paragraphs)
 
 
-def report(state: Any, name: str | None = None) -> Report:
+def report_of_state(state: State, name: str | None) -> Report:
     """The report of the watcher in a state. `name` picks one of several."""
-    records, arrays = find_records(state), _arrays(state)
-    watcher = _find_watcher(records, arrays, name)
-    if isinstance(watcher.scalars["norm"], jax.core.Tracer):
-        raise ValueError(
-            "`report` reads values on the host, so call it outside `jit`. "
-            "`metrics` works inside."
-        )
-    run = _read(watcher, arrays)
-    return make_report(watcher.name, run, Chain(watcher, records, arrays, run))
+    watcher = state.watcher(name)
+    run = state.run(watcher)
+    return make_report(watcher.name, run, Chain(state, watcher, run))

@@ -1,24 +1,60 @@
-"""Decodes a watcher's history into NumPy arrays on the host."""
+"""What is known of a run, in NumPy arrays."""
 
 import dataclasses
 import math
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from optax_clip._state import History
-from optax_clip._watcher import _timeline
-from optax_clip._watcher._incidents import (
-    Incident,
-    Layer,
-    bin_middles,
-    decode_losses,
-    restored,
-)
+from optax_clip._watcher._incidents import BINS_PER_DOUBLING
 
 # An incident's usual norm and loss are means over about this many steps before it.
 _USUAL_STEPS = 16
 _NEARLY_ALL = 0.9
+
+
+class Layer(NamedTuple):
+    """One layer in the first step of an incident.
+
+    Attributes:
+        path: The leaf's path, with the layer's index if the leaf is a stack.
+        norm: Its norm in that step.
+        usual: The geometric mean of its recent norms, or 0 if it had none.
+    """
+
+    path: str
+    norm: float
+    usual: float
+
+
+class Incident(NamedTuple):
+    """Unusual steps in a row, with the norms of the first.
+
+    Attributes:
+        step: The number of earlier updates.
+        length: How many steps it lasted.
+        norm: The global norm in its first step.
+        usual: The geometric mean of the recent global norms, or 0 if there were none.
+        layers: Those that are not finite first, then by `norm / usual`.
+    """
+
+    step: int
+    length: int
+    norm: float
+    usual: float
+    layers: tuple[Layer, ...]
+
+    def prominence(self, layer: Layer) -> float:
+        """`norm / usual`. A layer without a usual norm is held to the whole tree's."""
+        if not math.isfinite(layer.norm):
+            return math.inf
+        return min(layer.norm / (layer.usual or self.usual or 1), sys.float_info.max)
+
+    def ranked(self) -> "Incident":
+        """The same incident, with its most prominent layers first."""
+        layers = sorted(self.layers, key=self.prominence, reverse=True)
+        return self._replace(layers=tuple(layers))
 
 
 class Rows(NamedTuple):
@@ -86,6 +122,10 @@ class Run:
     """All rows of a log, of which `rows` has those that a timeline would keep."""
     log_steps: np.ndarray | None = None
     """A log's own number for each row."""
+    log_end: int | None = None
+    """A log's last step, if it goes on well past its last norm."""
+    is_clipped: bool = False
+    """Whether a log's norms are from after clipping."""
 
     def step(self, index: int) -> int:
         """The number by which the run's owner knows a step."""
@@ -113,7 +153,10 @@ class Run:
         return next((x for x, _ in self.incidents if onset <= x.step <= reach), None)
 
     def quantile(self, q: float, counts: np.ndarray | None = None) -> float:
-        """That of the histogram, or of other `counts` for its bins."""
+        """That of all finite norms, or of other `counts` for the histogram's bins."""
+        if self.log_rows is not None:
+            norms = self.log_rows.norms[np.isfinite(self.log_rows.norms)]
+            return float(np.quantile(norms, q)) if len(norms) else math.nan
         counts = self.histogram if counts is None else counts
         ends = np.cumsum(counts, dtype=np.int64)
         if not ends[-1]:
@@ -141,114 +184,18 @@ class Run:
             losses = np.where(steps < incident.step, peak.usual_loss, peak.loss)
             if incident.usual:
                 parts.append(Rows(steps, norms, losses).take(steps >= 0))
-        return _merged(parts)
+        return merged(parts)
 
 
-def _merged(parts: list[Rows]) -> Rows:
+def bin_middles(counts: np.ndarray) -> np.ndarray:
+    """The norm that each bin of a histogram stands for."""
+    bins = np.arange(counts.size)
+    return np.where(
+        bins, np.exp2((bins - counts.size // 2 + 0.5) / BINS_PER_DOUBLING), 0
+    )
+
+
+def merged(parts: list[Rows]) -> Rows:
     """Of two rows for the same step, the first is kept."""
     rows = Rows(*map(np.concatenate, zip(*parts, strict=True)))
     return rows.take(np.unique(rows.steps, return_index=True)[1])
-
-
-def _window(memory: History, length: int) -> tuple[Rows, np.ndarray]:
-    steps = np.arange(max(length - len(memory["recent"]), 0), length)
-    norms = restored(memory["recent"][steps % len(memory["recent"])])
-    # A window that `migrate` began afresh holds zeros that the histogram never counted.
-    unseen = max(np.sum(norms[:, 0] == 0) - memory["histogram"][0], 0)
-    losses = np.full(len(steps), np.nan)
-    if "loss" in memory:
-        recent = memory["loss"]["recent"]
-        losses = decode_losses(recent[steps % len(recent)])
-    kept = slice(min(unseen, len(steps) - 1), None)
-    return Rows(steps, norms[:, 0], losses).take(kept), norms[kept]
-
-
-def _samples(timeline: History, length: int) -> Rows:
-    steps, norms = _timeline.sampled_steps(), restored(timeline["norms"])
-    rows = Rows(steps, norms, decode_losses(timeline["losses"]))
-    return rows.take((steps >= length - timeline["length"]) & (steps < length))
-
-
-def _peaks(timeline: History, length: int) -> Peaks:
-    edges = _timeline.PEAKS.edges()
-    used = np.flatnonzero(
-        (edges[1:] > length - timeline["length"]) & (edges[:-1] < length)
-    )
-    return Peaks(
-        np.minimum(np.r_[edges[used], edges[used[-1:] + 1]], length),
-        timeline["largest_norms"][used].astype(float),
-        decode_losses(timeline["largest_losses"][used]),
-        timeline["nonfinite_steps"][used],
-    )
-
-
-def _table(incidents: History) -> dict[int, History]:
-    """The kept incidents and any that still goes on, by their first step."""
-    kept, count = incidents["kept"], len(incidents["kept"]["length"])
-    rows = [{key: column[i] for key, column in kept.items()} for i in range(count)]
-    rows.append(incidents["current"])
-    return {int(row["first_step"]): row for row in rows if row["length"]}
-
-
-def _incident(
-    row: History, of_loss: History | None, paths: list[str]
-) -> tuple[Incident, Peak]:
-    norm, *norms = restored(row["norms"]).tolist()
-    usual, *usuals = np.abs(row["usual"]).tolist()
-    step, length = int(row["first_step"]), int(row["length"])
-    layers = tuple(map(Layer, paths, norms, usuals))
-    incident = Incident(step, length, norm, usual, layers).ranked()
-
-    marked = np.flatnonzero(row["usual"] < 0)
-    path = ["", *paths][marked[0]] if marked.size else None
-    severity, losses = row["severity"], [math.nan, math.nan]
-    if of_loss:
-        severity = of_loss["of_norms"]
-        losses = decode_losses(np.stack([of_loss["loss"], of_loss["usual"]])).tolist()
-    with np.errstate(over="ignore"):
-        return incident, Peak(float(np.exp(float(severity))), path, *losses)
-
-
-def _largest(
-    memory: History, rows: Rows, incidents: list[tuple[Incident, Peak]]
-) -> tuple[float, int | None]:
-    known = [(x.norm, x.step) for x, _ in incidents]
-    known += zip(rows.norms.tolist(), rows.steps.tolist(), strict=True)
-    if timeline := memory.get("timeline"):
-        step = int(timeline["step_of_largest_norm"])
-        known.insert(0, (float(timeline["largest_norm"]), step))
-    finite = (each for each in known if math.isfinite(each[0]))
-    norm, step = max(finite, key=lambda each: each[0], default=(0.0, 0))
-    counts = memory["histogram"]
-    top = float(bin_middles(counts).max(where=counts > 0, initial=0))
-    return (norm, step) if norm >= top / 1.05 else (top, None)
-
-
-def decode(memory: History, length: int, nonfinite_steps: int, paths: list[str]) -> Run:
-    """`memory` is a watcher's `history["watch"]`, in NumPy arrays."""
-    rows, window = _window(memory, length)
-    peaks, usual_norms = None, np.zeros((0, 1 + len(paths)))
-    if timeline := memory.get("timeline"):
-        rows = _merged([_samples(timeline, length), rows])
-        peaks, usual_norms = _peaks(timeline, length), timeline["usual_norms"]
-
-    of_losses = _table(memory["loss"]["incidents"]) if "loss" in memory else {}
-    incidents = [
-        _incident(row, of_losses.get(step), paths)
-        for step, row in sorted(_table(memory["incidents"]).items())
-    ]
-    is_idle = (memory["levels"]["seen"] == 0) & (window == 0).all(axis=0)
-    return Run(
-        length=length,
-        nonfinite_steps=nonfinite_steps,
-        paths=paths,
-        rows=rows,
-        window=window,
-        incidents=incidents,
-        incident_count=int(memory["incidents"]["total"]),
-        histogram=memory["histogram"],
-        without_gradient=[paths[i] for i in np.flatnonzero(is_idle[1:])],
-        largest=_largest(memory, rows, incidents),
-        peaks=peaks,
-        usual_norms=usual_norms.astype(float),
-    )

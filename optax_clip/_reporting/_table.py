@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from optax_clip._reporting._run import Peak, Run
+from optax_clip._reporting._run import Incident, Layer, Peak, Run
 from optax_clip._reporting._words import (
     WIDTH,
     number,
@@ -13,7 +13,6 @@ from optax_clip._reporting._words import (
     shortened,
     wrapped,
 )
-from optax_clip._watcher._incidents import Incident, Layer
 
 _LINES_OF_LAYERS = 3
 # With more incidents than this, each gets one line for its layers, and single steps

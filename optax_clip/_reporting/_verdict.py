@@ -227,6 +227,9 @@ def _lasting_jump(run: Run) -> Verdict | None:
 
 
 def _too_little(run: Run) -> Verdict | None:
+    if run.log_end is not None:
+        reason = f"the log goes on to step {run.log_end:,}, but its norms end here"
+        return Verdict("unclear", reason, "They may have been NaN.", run.length)
     if run.length < 2 * LEAST_ROWS or not _lasts(run, run.length):
         return Verdict("unclear", "the run is too short to tell")
     for incident, peak in run.incidents[-1:]:

@@ -1,6 +1,7 @@
 """Spells numbers and names for a terminal."""
 
 import textwrap
+from collections.abc import Iterable
 
 WIDTH = 80
 
@@ -31,6 +32,17 @@ def shortened(path: str, room: int) -> str:
     """Keeps both ends, since a layer's number may stand at either."""
     head = (room - 3) // 2
     return path if len(path) <= room else f"{path[:head]}...{path[head + 3 - room :]}"
+
+
+def quoted(text: object) -> str:
+    """A user's name or value, short and with its control characters escaped."""
+    return shortened(repr(text), 70)
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    every = list(names)
+    rest = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(map(quoted, every[:most])) + rest
 
 
 def wrapped(text: str, indent: str = "", later: str = "  ") -> list[str]:

@@ -5,12 +5,10 @@ Levels and deviations are those of the norm's logarithm, so no scale is special.
 """
 
 import math
-import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_clip._state import History
@@ -41,50 +39,7 @@ _LOSS_CHANGES, _LEAST_LOSS_RISE = 2.0, 0.01
 NO_LOSS = -(2.0**100)
 
 # The middle of a bin of the histogram is then within 4.5% of all that is in it.
-_BINS_PER_DOUBLING = 8
-
-
-class Layer(NamedTuple):
-    """One layer in the first step of an incident.
-
-    Attributes:
-        path: The leaf's path, with the layer's index if the leaf is a stack.
-        norm: Its norm in that step.
-        usual: The geometric mean of its recent norms, or 0 if it had none.
-    """
-
-    path: str
-    norm: float
-    usual: float
-
-
-class Incident(NamedTuple):
-    """Unusual steps in a row, with the norms of the first.
-
-    Attributes:
-        step: The number of earlier updates.
-        length: How many steps it lasted.
-        norm: The global norm in its first step.
-        usual: The geometric mean of the recent global norms, or 0 if there were none.
-        layers: Those that are not finite first, then by `norm / usual`.
-    """
-
-    step: int
-    length: int
-    norm: float
-    usual: float
-    layers: tuple[Layer, ...]
-
-    def prominence(self, layer: Layer) -> float:
-        """`norm / usual`. A layer without a usual norm is held to the whole tree's."""
-        if not math.isfinite(layer.norm):
-            return math.inf
-        return min(layer.norm / (layer.usual or self.usual or 1), sys.float_info.max)
-
-    def ranked(self) -> "Incident":
-        """The same incident, with its most prominent layers first."""
-        layers = sorted(self.layers, key=self.prominence, reverse=True)
-        return self._replace(layers=tuple(layers))
+BINS_PER_DOUBLING = 8
 
 
 def init_levels(count: int, dtype: Any) -> History:
@@ -179,10 +134,6 @@ def stored(norms: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(norms), -1, norms)
 
 
-def restored(norms: np.ndarray) -> np.ndarray:
-    return np.where(norms < 0, np.nan, norms.astype(float))
-
-
 def init_incidents(keep: int, dtype: Any, **shapes: tuple[int, ...]) -> History:
     """A table of `keep` incidents, with a column for each of `shapes`."""
     current = {key: jnp.zeros((), jnp.int32) for key in ("first_step", "length")}
@@ -258,12 +209,6 @@ def encode_loss(loss: jax.Array | None, dtype: Any) -> jax.Array:
     )
 
 
-def decode_losses(losses: np.ndarray) -> np.ndarray:
-    """NaN where no loss was given, and inf where it was not finite."""
-    codes = [losses == NO_LOSS, losses == np.finfo(losses.dtype).max]
-    return np.select(codes, [np.nan, np.inf], losses.astype(float))
-
-
 def init_losses(window: int, keep: int, dtype: Any) -> History:
     return {
         "recent": jnp.full(window, encode_loss(None, dtype)),
@@ -312,28 +257,11 @@ def follow_loss(
 
 def init_histogram(dtype: Any) -> jax.Array:
     """Bin 0 counts zeros, and the others cover the range of `dtype`."""
-    return jnp.zeros(2 * jnp.finfo(dtype).maxexp * _BINS_PER_DOUBLING, jnp.int32)
+    return jnp.zeros(2 * jnp.finfo(dtype).maxexp * BINS_PER_DOUBLING, jnp.int32)
 
 
 def count_norm(counts: jax.Array, norm: jax.Array) -> jax.Array:
-    place = jnp.floor(jnp.log2(jnp.where(norm > 0, norm, 1)) * _BINS_PER_DOUBLING)
+    place = jnp.floor(jnp.log2(jnp.where(norm > 0, norm, 1)) * BINS_PER_DOUBLING)
     index = jnp.clip(place + counts.size // 2, 1, counts.size - 1).astype(jnp.int32)
     is_hit = jnp.arange(counts.size, dtype=jnp.int32) == jnp.where(norm > 0, index, 0)
     return jnp.where(is_hit & jnp.isfinite(norm), optax.safe_increment(counts), counts)
-
-
-def histogram_of(norms: np.ndarray) -> np.ndarray:
-    """What `count_norm` makes of all these norms."""
-    size = 2 * np.finfo(norms.dtype).maxexp * _BINS_PER_DOUBLING
-    norms = norms[np.isfinite(norms)]
-    place = np.floor(np.log2(np.where(norms > 0, norms, 1)) * _BINS_PER_DOUBLING)
-    index = np.clip(place + size // 2, 1, size - 1).astype(int)
-    return np.bincount(np.where(norms > 0, index, 0), minlength=size)
-
-
-def bin_middles(counts: np.ndarray) -> np.ndarray:
-    """The norm that each bin stands for."""
-    bins = np.arange(counts.size)
-    return np.where(
-        bins, np.exp2((bins - counts.size // 2 + 0.5) / _BINS_PER_DOUBLING), 0
-    )

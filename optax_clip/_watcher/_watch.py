@@ -29,7 +29,7 @@ from optax_clip._tree._selection import Selector
 from optax_clip._tree._shards import Specs
 from optax_clip._watcher import _incidents, _timeline
 
-WINDOW, KEEP = 128, 16
+_WINDOW, _KEEP = 128, 16
 
 
 def _check_distinct(params: FlatTree, leaves: list[Leaf]) -> None:
@@ -97,7 +97,7 @@ def _remember_loss(
 
 
 @jax.jit
-def _remember(
+def remember(
     memory: History,
     step: jax.Array,
     whole: jax.Array,
@@ -183,8 +183,8 @@ def watch(
         loss_name = "value"
     if loss_name is not None:
         check_name("loss_name", loss_name)
-    length = check_length("window", window, default=WINDOW)
-    kept = check_length("keep", keep, default=KEEP)
+    length = check_length("window", window, default=_WINDOW)
+    kept = check_length("keep", keep, default=_KEEP)
     of_weights = {False: (), True: ("ratio",), "norms": ("ratio", "weight_norm")}
     tables = ("leaf_norm", *of_weights[weights])
     recorder = Recorder(
@@ -222,7 +222,7 @@ def watch(
             _check_loss_is_given(step, loss_name)
         memory = history["watch"]
         loss = step.loss(loss_name, memory["recent"].dtype) if loss_name else None
-        memory = _remember(
+        memory = remember(
             memory, count, whole.saturated(), norms.saturated(), columns, loss
         )
 

@@ -38,7 +38,7 @@ def test_a_masked_loss_is_missing_and_nan_is_not_finite():
 
 
 @pytest.mark.slow
-def test_a_long_log_has_the_incidents_of_a_watcher_across_its_segments(full_compiler):
+def test_a_long_log_has_the_incidents_of_a_watcher_across_its_blocks(full_compiler):
     norms, losses = steady(36_000)
     norms[[2047, 2048, 4096, 32_767, 32_768, 35_000]] *= 20
     losses[10_240] += 2
@@ -50,7 +50,7 @@ def test_a_long_log_has_the_incidents_of_a_watcher_across_its_segments(full_comp
     assert [x[:2] for x in logged.incidents] == expected
     for theirs, ours in zip(watched.incidents, logged.incidents, strict=True):
         assert ours[:4] == pytest.approx(theirs[:4], 1e-4)
-    assert logged.quantile(0.9) == watched.quantile(0.9)
+    assert logged.quantile(0.9) == np.quantile(norms, 0.9)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e300])

@@ -131,10 +131,12 @@ def test_several_watchers_are_told_apart_by_name():
     assert_reports_the_faults(oc.report(state, "watch"))
     assert oc.report(state, "updates").steps == 0
     for name in (None, "other"):
-        with pytest.raises(ValueError, match=r"\['watch', 'updates'\]. Pass one"):
+        with pytest.raises(ValueError, match=r"`name`.* holds 'watch', 'updates'"):
             oc.report(state, name)
-    with pytest.raises(ValueError, match="a `name` of its own"):
-        oc.report((final_state(), final_state()), "watch")
+    namesakes = {"a": final_state(), "b": oc.watch().init(PARAMS)}
+    with pytest.raises(ValueError, match="holds 'a', 'b'"):
+        oc.report(namesakes, "watch")
+    assert_reports_the_faults(oc.report(namesakes, "a"))
 
 
 @pytest.mark.parametrize(

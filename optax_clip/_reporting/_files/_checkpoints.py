@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_clip._reporting._files._messages import FORMS, check_size, first_line, listed
+from optax_clip._reporting._files._messages import FORMS, check_size, first_line
+from optax_clip._reporting._state import needed
+from optax_clip._reporting._words import listed
 from optax_clip._tree._flat import Keys
 
 MOST_LOADED_BYTES = 10**9
 MOST_FLAX_BYTES = 50 * 10**9
 ONLY_ONE_STEP = "It is one checkpoint. --step needs a folder of steps."
 
-# The report compares these counters of Optax with a guard's and a watcher's steps.
-_COUNTERS = {"step", "count", "mini_step", "gradient_step"}
 # Orbax names a step `12` or `prefix_12`, with a suffix until the step is complete.
 _STEP_NAME = re.compile(r"(?:[A-Za-z].*?)?(\d+)(\.orbax-checkpoint-tmp.*)?")
 # The key path of an array that stays on disk still shows the order of a chain.
@@ -43,21 +43,6 @@ def _unreadable_on_error() -> Iterator[None]:
         yield
     except Exception as error:  # Orbax and TensorStore raise errors of many types.
         raise _Unreadable(f"cannot be read ({first_line(error)}).") from None
-
-
-def _needed(paths: Collection[Keys]) -> set[Keys]:
-    """Those of the key paths whose arrays a report reads."""
-    roots = {
-        keys[: keys.index("clip_metrics")] for keys in paths if "clip_metrics" in keys
-    }
-
-    def is_needed(keys: Keys) -> bool:
-        # A checkpoint of NNX keeps each array under a last key "value".
-        *_, last = keys[:-1] if keys[1:] and keys[-1] == "value" else keys
-        is_history = "history" in keys and keys[: keys.index("history")] in roots
-        return is_history or "clip_metrics" in keys or last in _COUNTERS
-
-    return set(filter(is_needed, paths))
 
 
 def _check_loaded(size: int) -> None:
@@ -123,7 +108,7 @@ def _read_item(folder: Path) -> Any:
     leaves = {_keys(path): x for path, x in jax.tree.leaves_with_path(stored)}
     arrays = {
         keys: leaves[keys]
-        for keys in _needed(leaves)
+        for keys in needed(leaves)
         if getattr(leaves[keys], "dtype", None) is not None
     }
     _check_loaded(sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays.values()))
@@ -206,11 +191,11 @@ def read_flax(path: Path) -> Checkpoint:
                 start = unpacker.tell()
                 unpacker.skip()
                 spans[keys] = start, unpacker.tell() - start
-            needed = _needed(spans)
-            size = sum(spans[keys][1] for keys in needed)
+            wanted = needed(spans)
+            size = sum(spans[keys][1] for keys in wanted)
             for keys, (start, length) in spans.items():
                 value = _NOT_LOADED
-                if keys in needed and size <= MOST_LOADED_BYTES:
+                if keys in wanted and size <= MOST_LOADED_BYTES:
                     file.seek(start)
                     value = msgpack.unpackb(file.read(length), ext_hook=decode_array)
                 node = state

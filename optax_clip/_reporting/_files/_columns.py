@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from optax_clip._reporting._files._messages import listed, quoted
+from optax_clip._reporting._words import listed, quoted
 
 _TRAIN = "((train|training|trainer|train_inner|learning|optim|optimizer)[/_])?"
 

@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 
-from optax_clip._reporting._files._messages import check_size, quoted
+from optax_clip._reporting._files._messages import check_size
 from optax_clip._reporting._files._tables import MOST_BYTES, Filter, Table, progress
+from optax_clip._reporting._words import quoted
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _FLOATS = {DT_FLOAT: struct.Struct("<f"), DT_DOUBLE: struct.Struct("<d")}

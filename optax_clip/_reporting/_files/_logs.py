@@ -9,9 +9,8 @@ import pandas as pd
 
 from optax_clip._reporting._files import _columns
 from optax_clip._reporting._files._columns import LOSS, NORM, STEP, Flags, Kind
-from optax_clip._reporting._files._messages import listed, quoted
 from optax_clip._reporting._files._tables import Table, read_text
-from optax_clip._reporting._words import counted
+from optax_clip._reporting._words import counted, listed, quoted
 
 _MISSING = {"", "-", "none", "null", "na", "n/a", "#n/a", "<na>"}
 

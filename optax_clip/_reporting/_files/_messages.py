@@ -1,7 +1,7 @@
 """Wording that the readers share."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from optax_clip._reporting._words import shortened
 
@@ -9,17 +9,6 @@ FORMS = (
     "The forms that work are CSV or TSV with a header, JSON Lines, trainer_state.json, "
     "TensorBoard's event files, Orbax checkpoints and files of Flax's `to_bytes`."
 )
-
-
-def quoted(text: object) -> str:
-    """A user's name or value, short and with its control characters escaped."""
-    return shortened(repr(text), 70)
-
-
-def listed(names: Iterable[object], most: int = 8) -> str:
-    every = list(names)
-    rest = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return ", ".join(map(quoted, every[:most])) + rest
 
 
 def first_line(error: Exception) -> str:

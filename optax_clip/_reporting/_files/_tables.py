@@ -12,13 +12,8 @@ from typing import Any, NamedTuple, TextIO
 import pandas as pd
 from tqdm import tqdm
 
-from optax_clip._reporting._files._messages import (
-    FORMS,
-    check_size,
-    first_line,
-    listed,
-    quoted,
-)
+from optax_clip._reporting._files._messages import FORMS, check_size, first_line
+from optax_clip._reporting._words import listed, quoted
 
 MOST_BYTES = 10**9
 MOST_LINES = 20_000_000
