@@ -1,10 +1,11 @@
-"""All the tuning for XLA:CPU. Deleting this file would change only the speed.
+"""All the tuning for XLA:CPU. Deleting this file changes only speed and rounding.
 
 XLA:CPU fuses across optimization barriers, but it never duplicates a division. So this
 file divides by an opaque 1 where it wants a value to be materialised once.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,22 @@ _WORTH_A_BRANCH = 2**17
 
 def _opaque_one(dtype: Any) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.ones((), dtype))
+
+
+def _sum_axis_by_axis(terms: jax.Array, axes: Axes) -> jax.Array:
+    """XLA:CPU adds blocks of 32 per axis in sequence: 2**20 terms for four axes."""
+    for axis in sorted(axes, reverse=True):
+        # Without the barrier, XLA would merge the reductions.
+        terms = jax.lax.optimization_barrier(jnp.sum(terms, axis))
+    return terms
+
+
+@_sums.sum_all.register("cpu")
+def _sum_all(terms: jax.Array) -> jax.Array:
+    if _shards.is_local(terms):
+        # One long axis is summed as a tree, and the barrier keeps it one.
+        return jnp.sum(jax.lax.optimization_barrier(terms.ravel()))
+    return _sum_axis_by_axis(terms, tuple(range(terms.ndim)))
 
 
 @functools.partial(jax.jit, static_argnames=["axes", "ord", "dtype", "may_copy"])
@@ -43,7 +60,10 @@ def _leaf_sum(
         scale = jnp.where(jnp.isnan(corner).any(), jnp.nan, scale)
     elif is_whole and ord == 2:
         scale = 1.0  # `powers` squares a scaled value with other operations.
-    return _sums.reduce(_sums.powers(value, scale, ord, dtype), axes, ord)
+    terms = _sums.powers(value, scale, ord, dtype)
+    if is_whole and len(axes) > 2 and ord != math.inf and _sums.is_large(value):
+        return _sum_axis_by_axis(terms, axes)
+    return _sums.reduce(terms, axes, ord)
 
 
 @_sums.local_sums.register("cpu")

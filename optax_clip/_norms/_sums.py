@@ -78,6 +78,12 @@ def reduce(terms: jax.Array, axes: Axes, ord: float) -> jax.Array:
     return jnp.max(terms, axes, initial=0) if ord == math.inf else jnp.sum(terms, axes)
 
 
+@PerPlatform
+def sum_all(terms: jax.Array) -> jax.Array:
+    """The sum of all `terms`, whose error does not grow with their number of axes."""
+    return jnp.sum(terms)
+
+
 @functools.partial(jax.jit, static_argnames=["axes", "ord", "dtype"])
 def leaf_sum(
     value: jax.Array, scale: Any, axes: Axes, ord: float, dtype: Any

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from optax_clip._norms._sums import sum_all
 from optax_clip._per_example._matmul import SPLIT_ERROR, gram
 from optax_clip._per_example._products import LeafGradient, Product
 from optax_clip._tree._leaves import upcast
@@ -30,7 +31,7 @@ def measure(grad: LeafGradient, dtype: DTypeLike) -> Measurement:
         return _measure_terms(grad, dtype)
     values = upcast(grad, jnp.dtype(dtype))
     error = jnp.asarray(values.size, dtype) * jnp.finfo(dtype).tiny
-    return Measurement(jnp.sum((values * values.conj()).real), error, 0 * error)
+    return Measurement(sum_all((values * values.conj()).real), error, 0 * error)
 
 
 def _measure_terms(terms: Sequence[Product], dtype: DTypeLike) -> Measurement:
@@ -49,7 +50,7 @@ def _measure_terms(terms: Sequence[Product], dtype: DTypeLike) -> Measurement:
         rounding = (left_error + right_error) * abs(left * right)
         flushed = tiny * (columns * abs(left) + rows * abs(right))
         count = 1 if i == j else 2
-        square += count * jnp.sum(left * right)
+        square += count * sum_all(left * right)
         error += count * jnp.sum(rounding + flushed)
         if i == j and terms[i].is_split(dtype):
             # Each token's outer product is off by at most `SPLIT_ERROR` of its norm.

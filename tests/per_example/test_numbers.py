@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import optax_clip as oc
+from tests.helpers import slow
 from tests.per_example.oracle import Oracle, check, never_formed, norm, normal
 
 PARAMS = {"bias": np.zeros(32, np.float32), "kernel": np.zeros((32, 32), np.float32)}
@@ -164,6 +165,28 @@ def test_a_broadcast_gradient_that_overflows():
     grads, info = f(np.ones((128, 128), np.float32), np.float32([1e25, 1]))
     np.testing.assert_allclose(grads, 2 / 128, 1e-5)
     np.testing.assert_allclose(info.norms, [1.28e27, 128], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape", [(32, 32, 32, 32), (32, 32, 32), *slow((2,) * 16, (3, 3, 128, 128))]
+)
+@pytest.mark.usefixtures("full_compiler")
+def test_equal_values_whose_rounding_errors_add_up_stay_within_the_limit(shape):
+    f, weights = jax.jit(oc.clipped_grad(jnp.vdot, 1.0)), np.zeros(shape, np.float32)
+    values = np.random.default_rng(0).uniform(1, 2, 4)
+    for value in [*values, *values * 1e25]:  # The large ones take the slow path.
+        grads, _ = f(weights, np.full((1, *shape), value, np.float32))
+        assert norm(grads) == pytest.approx(1, 1e-6)
+
+
+@pytest.mark.usefixtures("full_compiler")
+def test_equal_values_on_a_mesh_stay_within_a_few_parts_in_a_million():
+    batch = np.full((2, 32, 32, 32, 32), 1.2697867, np.float32)
+    f = jax.jit(lambda x: oc.clipped_grad(jnp.vdot, 1.0)(0 * x[0], x)[0])
+    g = jax.jit(lambda x: oc.per_example_global_norm_clip(x, 1.0)[0])
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], "d")):
+        batch = jax.device_put(batch, jax.P("d"))
+        assert [norm(f(batch)), norm(g(batch))] == pytest.approx([2, 2], 6e-6)
 
 
 def test_a_limit_whose_square_underflows():

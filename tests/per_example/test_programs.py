@@ -131,6 +131,12 @@ def test_each_program(names):
     check(loss, params, BATCH, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("whatever_it_costs")
+def test_the_cross_terms_of_tied_weights_count():
+    loss, params = program(("products", "twice"), ("lookup", "tied"))
+    check(loss, params, BATCH)
+
+
 @pytest.mark.slow
 def test_an_unsigned_index_beyond_int32_is_clipped_to_the_last_row():
     def loss(table, index):
