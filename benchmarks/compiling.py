@@ -37,6 +37,7 @@ _STEPS: dict[str, _Build] = {
         oc.watch(), oc.skip_bad_steps(_clipped(), num_stds=None)
     ),
     "protect": lambda: oc.protect(_ADAMW),
+    "accumulate": lambda: oc.protect(_ADAMW, accumulate=4),
 }
 _WITHOUT_A_TWIN: dict[str, list[_Build]] = {
     "clip": [],
@@ -109,6 +110,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("--leaves", nargs="*", type=int, default=[400], help="of a step with AdamW")
+    add("--steps", nargs="+", choices=[*_STEPS][1:], default=[*_STEPS][1:])
     add("--sharded-leaves", nargs="*", type=int, default=[152], help="of a clipper")
     add("--axes", choices=["Auto", "Explicit"], default="Auto")
     add("--repeats", type=int, default=3)
@@ -127,8 +129,9 @@ def main() -> None:
     print(f"JAX {jax.__version__}, {args.chip}, {args.axes} axes.\n")
     print("| devices | leaves | program | seconds | ÷ Optax | gathers |")
     print("|--:|--:|---|--:|--:|--:|")
+    steps = {name: _STEPS[name] for name in [next(iter(_STEPS)), *args.steps]}
     for leaves in args.leaves:
-        _race(_STEPS, single, leaves, args.repeats)
+        _race(steps, single, leaves, args.repeats)
     for leaves in args.sharded_leaves:
         for rivals in _ALONE:
             _race(rivals, mesh, leaves, args.repeats)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from optax_clip._accumulate import accumulated
 from optax_clip._arguments import (
     Limit,
     check_length,
@@ -46,8 +47,9 @@ def protect(
         clip: A number or a schedule is a limit on the global norm. A transformation,
             such as `adaptive_grad_clip(0.01)`, is used as it is. `None` clips nothing.
         accumulate: How many micro-batches make one update. `None` means 1. The clipper
-            sees their mean, in which a bad one counts as a gradient of zero. An
-            optimizer that reads the loss gets the last one's, even if that is NaN.
+            sees their mean, in which a bad one counts as a gradient of zero. If all
+            are bad there is no update. An optimizer that reads the loss gets the
+            latest finite one.
         loss_name: The extra argument of `update` that holds the loss. The loss is
             optional, but the report can tell much more with it.
         stacks: For a scanned model, `{pattern: axis or axes}` or `unit_axes(model)`,
@@ -92,9 +94,9 @@ def protect(
     clipped = optax.chain(clip, _checked(optimizer, loss_name))
     if micro_batches == 1:
         return optax.chain(watcher, guard(clipped))
-    # A guard around `MultiSteps` would delay every update after a bad micro-batch.
-    return optax.chain(
-        watcher, guard(optax.identity()), _accumulated(clipped, micro_batches)
+    # A guard around the accumulation would delay every update after a bad micro-batch.
+    return accumulated(
+        watcher, guard(optax.identity()), clipped, micro_batches, loss_name
     )
 
 
@@ -109,12 +111,6 @@ def _check_clip(clip: Any) -> None:
         raise ValueError(
             f"`clip` must be a clipper, so call it: `{clip.__name__}(...)`."
         )
-
-
-def _accumulated(tx: Any, steps: int) -> optax.GradientTransformationExtraArgs:
-    """Unlike `MultiSteps.gradient_transformation`, this passes extra arguments on."""
-    multi_steps = optax.MultiSteps(tx, steps)
-    return optax.GradientTransformationExtraArgs(multi_steps.init, multi_steps.update)
 
 
 def _checked(optimizer: Any, loss_name: str) -> optax.GradientTransformationExtraArgs:

@@ -4,7 +4,7 @@
 state, selects the leaves, lets the transformation advance, and records its metrics.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,12 @@ class Step(NamedTuple):
     leaves: list[Leaf]
     weights: dict[int, jax.Array]
     """Those of `leaves`, by position, if the transformation reads them."""
+    fp8_scales: Sequence[Leaf]
+
+    @property
+    def watched(self) -> list[Leaf]:
+        """`leaves`, and each fp8 scale as zero, or as NaN if it is not finite."""
+        return [*self.leaves, *(x.with_value(0 * x.value) for x in self.fp8_scales)]
 
     @property
     def dtype(self) -> Any:
@@ -49,7 +55,9 @@ class Step(NamedTuple):
     @property
     def split_axes(self) -> MeshAxes:
         """The named axes over which some leaf is split."""
-        return union(entry for leaf in self.leaves for entry in leaf.split)
+        return union(
+            entry for leaf in (*self.leaves, *self.fp8_scales) for entry in leaf.split
+        )
 
     def loss(self, name: str, dtype: Any) -> jax.Array | None:
         """The extra argument `name` if there is one, as a mean over the devices."""
@@ -146,7 +154,7 @@ def transformation(
         # The guard measures a sparse leaf in the dtype that its optimizer will get,
         # in which duplicate entries may add up to inf.
         tree = flatten_dense(updates, upcast_sparse=not init_inner)
-        _, leaves, weights = select(
+        _, leaves, weights, scales = select(
             tree,
             params,
             with_weights=reads_weights,
@@ -158,7 +166,9 @@ def transformation(
             recorder.check(record, leaves)
 
         by_position = {leaf.position: leaf.value for leaf in weights}
-        step = Step(updates, state, params, extra_args, tree, leaves, by_position)
+        step = Step(
+            updates, state, params, extra_args, tree, leaves, by_position, scales
+        )
         updates, history, metrics, inner_state = advance(step)
 
         if keeps_metrics:

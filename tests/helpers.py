@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import optax_clip as oc
+from optax_clip._tree._flat import reduced_like
 from tests import reference
 
 
@@ -141,7 +142,36 @@ WARM = {
         fills=(1.5, 1.0, 1.25),
     ),
 }
-TRANSFORMATIONS = CLIPPERS | SKIP
+
+
+def _protected(specs=None, **options):
+    clipper = oc.clip_by_global_norm(1.0, specs=specs, **options)
+    return oc.protect(optax.identity(), clipper, specs=specs)
+
+
+def _twice(leaf):
+    return leaf if leaf.dtype == jax.dtypes.float0 else reduced_like(leaf, 2 * leaf)
+
+
+def _accumulating(specs=None, **options):
+    """It starts after a micro-batch of zeros, and doubles the mean before clipping."""
+    clipper = oc.clip_by_global_norm(1.0, specs=specs, **options)
+    double = optax.stateless(lambda tree, _: jax.tree.map(_twice, tree))
+    doubled = optax.chain(double, clipper)
+    tx = oc.protect(optax.identity(), doubled, accumulate=2, specs=specs)
+
+    def init(params):
+        *others, window = tx.init(params)
+        return *others, window._replace(mini_step=window.mini_step + 1)
+
+    return optax.GradientTransformationExtraArgs(init, tx.update)
+
+
+PROTECTED = {
+    "protect": Case(_protected, CLIPPERS["global"].first_step),
+    "accumulate": Case(_accumulating, CLIPPERS["global"].first_step),
+}
+TRANSFORMATIONS = CLIPPERS | SKIP | PROTECTED
 EVERYTHING = TRANSFORMATIONS | VARIANTS | WARM
 # A warm case runs all that its cold twin would, so the slowest tests leave that out.
 DISTINCT = {

@@ -10,16 +10,13 @@ import optax
 import pytest
 
 import optax_clip as oc
-from tests.helpers import TRANSFORMATIONS, each
+from tests.helpers import CLIPPERS, each, last_norm
 
 TREE = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(512, 512), (512,)] * 3]
 TREE_BYTES = sum(4 * leaf.size for leaf in TREE)
 NESTEROV = optax.sgd(0.1, momentum=0.9, nesterov=True)
 fuses_well = pytest.mark.skipif(
     jax.__version_info__ < (0, 10, 2), reason="this XLA stores a second gradient"
-)
-updates_in_place = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12, 2), reason="this XLA copies a guarded state on a CPU"
 )
 
 
@@ -33,7 +30,7 @@ def compile_step(tx, tree=TREE):
 
 
 @fuses_well
-@each(TRANSFORMATIONS, quick=["global", "agc", "skip"])
+@each(CLIPPERS, quick=["global", "agc"])
 def test_a_step_holds_no_second_gradient_and_never_calls_the_host(case):
     compiled = compile_step(optax.chain(case.build(), NESTEROV))
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES
@@ -41,7 +38,7 @@ def test_a_step_holds_no_second_gradient_and_never_calls_the_host(case):
 
 
 @fuses_well
-@each(TRANSFORMATIONS, "global", "agc")
+@each(CLIPPERS, "global", "agc")
 def test_a_bfloat16_step_holds_no_second_gradient(case):
     tree = [leaf.update(dtype=jnp.bfloat16) for leaf in TREE]
     compiled = compile_step(optax.chain(case.build(), NESTEROV), tree)
@@ -56,19 +53,25 @@ def test_a_guarded_bfloat16_step_holds_no_more_than_its_new_moments():
         assert compiled.memory_analysis().temp_size_in_bytes <= 2.1 * TREE_BYTES / 2
 
 
-def recipe(optimizer):
-    guarded = oc.skip_bad_steps(optax.chain(oc.zclip(stats="leaves"), optimizer))
-    return optax.chain(oc.watch(), guarded)
+ADAMW = optax.adamw(0.1)
+RULE = oc.clip_by_rule(last_norm, 1.0)
+RECIPES = {
+    "protect": oc.protect(ADAMW),
+    "accumulate": oc.protect(ADAMW, accumulate=4),
+    "guard": oc.skip_bad_steps(optax.chain(oc.zclip(stats="leaves"), NESTEROV)),
+    "rule": oc.skip_bad_steps(optax.chain(RULE, ADAMW)),
+}
 
 
-@updates_in_place
-@pytest.mark.parametrize("optimizer", [NESTEROV, optax.adamw(0.1)], ids=["sgd", "adam"])
-def test_the_recommended_recipe_copies_neither_gradient_nor_state(optimizer):
-    compiled = compile_step(recipe(optimizer))
+@fuses_well
+@each(RECIPES, quick=["protect", "accumulate"])
+def test_a_guarded_step_copies_neither_gradient_nor_state(case):
+    compiled = compile_step(case)
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * TREE_BYTES
+    assert "python_cpu_callback" not in compiled.as_text()
 
 
-@updates_in_place
+@fuses_well
 @pytest.mark.parametrize("shape", [(512, 512), (512, 8, 64)])
 def test_a_guard_around_agc_holds_no_second_gradient(shape):
     tree = [jax.ShapeDtypeStruct(shape, jnp.float32)] * 3

@@ -1,10 +1,12 @@
 """Lowering for accelerators, and running on one where there is one."""
 
+import contextlib
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from tests.helpers import (
@@ -20,6 +22,12 @@ GRADS, PARAMS = random_tree(0), random_tree(1)
 # A `case` on a computed flag. The choice of platform is a `case` on a constant.
 BRANCH = re.compile(r'tensor<i1>\) -> tensor<i32>\n.*"stablehlo.case"')
 
+for state_type in (optax.EmptyState, optax.MultiStepsState):
+    with contextlib.suppress(ValueError):  # A later Optax may register them itself.
+        jax.export.register_namedtuple_serialization(
+            state_type, serialized_name=state_type.__name__
+        )
+
 
 def expected(case, grads):
     return case.first_step(jax.tree.leaves(grads), jax.tree.leaves(PARAMS))
@@ -29,8 +37,6 @@ def expected(case, grads):
 def test_exports_for_every_platform_and_runs_after_serialising(case):
     tx = case.build(stats=True)
     state = tx.init(PARAMS)
-    if hasattr(state, "inner_state"):  # Optax's own states are not registered.
-        state = state._replace(inner_state=None)
     export = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])
     revived = jax.export.deserialize(export(GRADS, state, PARAMS).serialize())
     result, state = revived.call(GRADS, state, PARAMS)

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optax_clip as oc
-from tests.helpers import TRANSFORMATIONS
+from tests.helpers import CLIPPERS, SKIP
 
 nn = pytest.importorskip("flax.linen")
 nnx = pytest.importorskip("flax.nnx")
@@ -181,7 +181,7 @@ def test_a_mask_by_variable_type(mask):
 
 def test_every_transformation_takes_a_variable_type_in_a_jitted_optimizer():
     options = {"mask": nnx.LoRAParam, "stats": "leaves"}
-    every = [case.build(**options) for case in TRANSFORMATIONS.values()]
+    every = [case.build(**options) for case in (CLIPPERS | SKIP).values()]
     every += [oc.watch(mask=nnx.LoRAParam), oc.adagc(stacks={"head": 0}, **options)]
     model = with_lora()
     optimizer = nnx.Optimizer(model, optax.chain(*every), wrt=nnx.Param)

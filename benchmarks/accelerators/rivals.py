@@ -54,6 +54,10 @@ def _protected_agc(stacks: Any) -> Any:
     return oc.protect(_ADAMW, agc, stacks=stacks)
 
 
+def _multi_steps(stacks: Any) -> Any:
+    return optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), _ADAMW), 4)
+
+
 _GLOBAL = "optax-global"
 RIVALS = {
     "none": Rival(_before_adamw(optax.identity), _GLOBAL),
@@ -89,5 +93,11 @@ RIVALS = {
     "no-timeline": Rival(_protected_without_timeline, _GLOBAL, 1.03),
     "protected": Rival(lambda stacks: oc.protect(_ADAMW, stacks=stacks), _GLOBAL, 1.03),
     "protected-agc": Rival(_protected_agc, "optax-agc", 1.03),
+    "optax-accumulated": Rival(_multi_steps),
+    "accumulated": Rival(
+        lambda stacks: oc.protect(_ADAMW, accumulate=4, stacks=stacks),
+        "optax-accumulated",
+        1.1,  # The guard reads the gradient before it may enter the mean.
+    ),
 }
 MAIN_RIVALS = ("global", "agc", "protected", "protected-agc")

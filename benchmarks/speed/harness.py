@@ -28,6 +28,8 @@ class Rival:
     step: Callable[[Any, Any, Any], tuple[Any, Any]]
     own: Any = ()
     is_jax: bool = True
+    calls: int = 1
+    """How many steps are timed as one, such as the micro-batches of an update."""
     compile_seconds: float | None = None
     temporaries: int | None = None
 
@@ -42,8 +44,9 @@ class Rival:
         self.temporaries = memory.temp_size_in_bytes if memory else None
 
     def run(self, carried: Any, given: Any) -> Any:
-        carried, self.own = jax.block_until_ready(self.step(carried, self.own, given))
-        return carried
+        for _ in range(self.calls):
+            carried, self.own = self.step(carried, self.own, given)
+        return jax.block_until_ready((carried, self.own))[0]
 
 
 def copy(tree: Any) -> Any:

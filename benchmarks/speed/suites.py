@@ -152,6 +152,42 @@ def options(settings: Settings) -> None:
     )
 
 
+def _whole(tx: Any, params: Any, calls: int = 1) -> Rival:
+    """An optimizer that holds its own clipper, and whose state is not shared."""
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params, value=1.0)
+        return optax.apply_updates(params, updates), state
+
+    return Rival(step, tx.init(params), calls=calls)
+
+
+def protect(settings: Settings) -> None:
+    """`protect` around AdamW, and a whole update of four micro-batches."""
+    adamw = OPTIMIZERS["AdamW"]
+    theirs = optax.chain(CLIPPERS["global, Optax"], adamw)
+    cases = {
+        1: {
+            "global, Optax": theirs,
+            "global, ours": optax.chain(CLIPPERS["global, ours"], adamw),
+            "global, protected": oc.protect(adamw),
+        },
+        4: {
+            "accumulated, Optax": optax.MultiSteps(theirs, 4),
+            "accumulated, protected": oc.protect(adamw, accumulate=4),
+        },
+    }
+    for title, params, gradients in settings.each_tree():
+        if title.startswith("1000"):
+            continue
+        rivals = {
+            name: _whole(tx, params, calls)
+            for calls, case in cases.items()
+            for name, tx in case.items()
+        }
+        race(f"AdamW {title}", rivals, params, gradients["clips"], 3 * settings.repeats)
+
+
 def backward(settings: Settings) -> None:
     """A whole training step, with its backward pass."""
     optimizer = OPTIMIZERS["Nesterov"]
@@ -202,4 +238,6 @@ def sparse(settings: Settings) -> None:
     race("embedding", rivals, (), None, settings.repeats)
 
 
-SUITES = {f.__name__: f for f in (step, alone, options, backward, leaves, sparse)}
+SUITES = {
+    f.__name__: f for f in (step, alone, options, protect, backward, leaves, sparse)
+}

@@ -155,7 +155,7 @@ def adagc(
 
     def limit_fn(step: Step) -> Limits:
         layers = layer_groups(step.leaves)
-        slots = layer_slots(step.tree, layers, step.state.history["leaves"], name)
+        slots = layer_slots(step, layers, step.state.history["leaves"], name)
         if not step.leaves:
             return Limits([], history=step.state.history)
         # Even a leaf whose squares underflow must get the warm-up's shared factor.

@@ -122,7 +122,7 @@ def unitwise_norm(x: jax.Array, axis: Axis = None, *, specs: Specs = None) -> ja
                [5., 1.]], dtype=float32)
     """
     check_axis(axis)
-    tree, leaves, _ = Selector(specs=specs)(flatten_dense(x))
+    tree, leaves, *_ = Selector(specs=specs)(flatten_dense(x))
     if tree.paths != [""] or not leaves:
         raise TypeError(f"`x` must be one array; got {x!r}.")
     (units,) = leaf_groups(

@@ -20,8 +20,9 @@ from optax_clip._arguments import (
     check_number,
     explain_options,
 )
+from optax_clip._clippers._in_place import update_unless
 from optax_clip._clippers._outliers import init_series, test_outlier
-from optax_clip._clippers._rollback import keep_if, zero_tree_if, zeroed_gradient
+from optax_clip._clippers._rollback import zero_tree_if, zeroed_gradient
 from optax_clip._norms._groups import global_group
 from optax_clip._norms._rescale import computed_once
 from optax_clip._state import ClipState, History, Recorder, Stats
@@ -74,7 +75,7 @@ def _agreed_norm(step: Step, axes: MeshAxes, dtype: Any) -> tuple[jax.Array, jax
 
     Where devices hold gradients of their own, it is the largest of their norms.
     """
-    exact = jax.lax.stop_gradient(global_group(step.leaves).measure())
+    exact = jax.lax.stop_gradient(global_group(step.watched).measure())
     recorded, norm = exact.to_float(), exact.saturated()
     summed = step.split_axes
     if others := tuple(axis for axis in axes if axis not in summed):
@@ -109,7 +110,7 @@ def _spoiled_values(updates: PyTree, old: PyTree, new: PyTree) -> list[jax.Array
     return flags
 
 
-def _is_spoiled(
+def is_spoiled(
     updates: PyTree, old: PyTree, new: PyTree, axes: MeshAxes, check_updates: bool
 ) -> jax.Array | bool:
     """Whether the optimizer made NaN or inf of a finite gradient, on any device."""
@@ -123,8 +124,8 @@ def _is_spoiled(
         flags = [jnp.isnan(x["clipped_norm"]) for r in records for x in r.values()]
     if not flags:
         return False
-    is_spoiled = functools.reduce(jnp.logical_or, map(jnp.any, flags))
-    return jax.lax.psum(is_spoiled.astype(int), axes) > 0 if axes else is_spoiled
+    here = functools.reduce(jnp.logical_or, map(jnp.any, flags))
+    return jax.lax.psum(here.astype(int), axes) > 0 if axes else here
 
 
 def _details(old: dict[str, Any], skip: jax.Array, causes: list[Any]) -> dict[str, Any]:
@@ -245,11 +246,14 @@ def skip_bad_steps(
         ]
         is_bad = functools.reduce(jnp.logical_or, causes)
         is_bad = computed_once(is_bad.astype(dtype)) > 0
+
         # The optimizer always runs, so that no device misses a collective inside it.
-        with zeroed_gradient(is_bad, step.tree) as given:
-            updates, new = inner.update(given, old, step.params, **step.extra_args)
-        skip = is_bad | _is_spoiled(updates, old, new, axes, check_updates)
-        updates, new = zero_tree_if(skip, updates), keep_if(skip, old, new)
+        def run() -> tuple[PyTree, PyTree, Any]:
+            with zeroed_gradient(is_bad, step.tree) as given:
+                updates, new = inner.update(given, old, step.params, **step.extra_args)
+            return updates, new, is_spoiled(updates, old, new, axes, check_updates)
+
+        updates, new, skip = update_unless(is_bad, run, old)
 
         def metrics() -> dict[str, Any]:
             values.update(skipped=skip, skipped_steps=skip)
@@ -259,7 +263,7 @@ def skip_bad_steps(
             return values
 
         history = {"norms": norm.series, "losses": loss.series}
-        return Outcome(updates, history, metrics, new)
+        return Outcome(zero_tree_if(skip, updates), history, metrics, new)
 
     return transformation(
         advance,

@@ -60,11 +60,11 @@ def layer_count(params: FlatTree, leaves: list[Leaf]) -> int:
     return len(params.values) + sum(math.prod(x.stack_shape) - 1 for x in leaves)
 
 
-def layer_slots(tree: FlatTree, layers: Groups, table: Any, owner: str) -> np.ndarray:
+def layer_slots(step: Step, layers: Groups, table: Any, owner: str) -> np.ndarray:
     """The row of each of `layers` in the per-leaf history `table`."""
-    counts, positions = [1] * len(tree.values), [x.position for x in layers.leaves]
-    for position, shape in zip(positions, layers.shapes, strict=True):
-        counts[position] = math.prod(shape)
+    counts, positions = [1] * len(step.tree.values), [x.position for x in layers.leaves]
+    for leaf in (*layers.leaves, *step.fp8_scales):
+        counts[leaf.position] = math.prod(leaf.stack_shape)
     ends = np.cumsum([0, *counts])
     for column in jax.tree.leaves(table):
         if column.shape[:1] != (ends[-1],):
@@ -234,7 +234,7 @@ def clip_by_rule(
 
     def leaf_limit_fn(step: Step) -> Limits:
         layers, table = layer_groups(step.leaves), step.state.history["rule"]
-        slots = layer_slots(step.tree, layers, table, name)
+        slots = layer_slots(step, layers, table, name)
         if not step.leaves:
             return Limits([], history=step.state.history)
         norms = layers.measure(order)

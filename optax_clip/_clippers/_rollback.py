@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_clip._norms._zeroing import zero_if, zeroed_if
 from optax_clip._tree._flat import (
@@ -35,7 +34,7 @@ def zero_tree_if(skip: jax.Array, tree: PyTree) -> PyTree:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float, complex))
+    return hasattr(leaf, "dtype") or isinstance(leaf, (int, float, complex))
 
 
 def keep_if(skip: jax.Array, old: PyTree, new: PyTree) -> PyTree:

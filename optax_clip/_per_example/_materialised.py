@@ -20,7 +20,7 @@ from optax_clip._per_example._sum import with_barriers
 from optax_clip._tree._flat import FlatTree, PyTree, quote
 from optax_clip._tree._leaves import Leaf, sum_dtype, upcast
 from optax_clip._tree._masks import Mask
-from optax_clip._tree._selection import Selector, flatten_dense
+from optax_clip._tree._selection import Selection, Selector, flatten_dense
 from optax_clip._tree._shards import MeshAxes, Specs, varying_axes
 
 
@@ -46,15 +46,20 @@ def _sum_examples(values: jax.Array, mesh_axes: MeshAxes) -> jax.Array:
     return jax.lax.psum(total, mesh_axes) if mesh_axes else total
 
 
+def _bounded(selection: Selection) -> list[Leaf]:
+    """Whatever depends on an example counts toward its bound, even an fp8 scale."""
+    return [*selection.leaves, *selection.fp8_scales]
+
+
 def _clip_and_sum(
     tree: FlatTree, measure: Callable[[list[Leaf]], list[Comparison]], select: Selector
 ) -> tuple[dict[int, jax.Array], list[Comparison]]:
-    batched = Selector(specs=select.specs)(tree).leaves
+    batched = _bounded(Selector(specs=select.specs)(tree))
     _check_batch(batched)
     # The clipped values stay upcast until they have been summed.
     dtype = sum_dtype(leaf.value for leaf in batched)
     comparisons = measure(
-        [x.with_value(with_barriers(x.value)) for x in select(tree).leaves]
+        [x.with_value(with_barriers(x.value)) for x in _bounded(select(tree))]
     )
     clipped = {}
     for each in comparisons:

@@ -22,7 +22,7 @@ import numpy as np
 from jax.extend import core
 
 from optax_clip import _compat
-from optax_clip._per_example._jaxprs import interpret
+from optax_clip._jaxprs import interpret
 from optax_clip._per_example._matmul import matmul, uses_tensor_cores
 from optax_clip._tree._flat import Axes, PyTree, Shape
 from optax_clip._tree._shards import union, varying_axes

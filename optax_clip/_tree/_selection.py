@@ -54,12 +54,19 @@ def flatten_dense(tree: PyTree, *, upcast_sparse: bool = True) -> FlatTree:
     return dataclasses.replace(flat, values=values, dtypes=dtypes)
 
 
+def is_fp8_scale(tree: FlatTree, position: int) -> bool:
+    """Flax's fp8 layers return their next scales here, in place of a gradient."""
+    return "_overwrite_with_gradient" in tree.keys[position]
+
+
 class Selection(NamedTuple):
     """The selected leaves of a gradient, and if asked for, their weights."""
 
     tree: FlatTree
     leaves: list[Leaf]
     weights: list[Leaf]
+    fp8_scales: Sequence[Leaf] = ()
+    """Selected too, but not among `leaves`. A state has a place for each of them."""
 
     def to_measure(self) -> list[Leaf]:
         """The leaves, where a sparse one holds the values of its dense form."""
@@ -123,16 +130,18 @@ class Selector(NamedTuple):
     ) -> Selection:
         """Selects from a gradient. Sharding matters only if a norm is measured."""
         specs, leaves = LeafSpecs(self.specs, tree), []
-        for leaf in self._make_leaves(tree, specs, _is_gradient):
+        for leaf in self._make_leaves(tree, specs, is_gradient):
             array = as_floating(leaf.value, leaf.path)
             if is_measured or self.specs is not None:
                 specs.check(leaf.position, len(leaf.split), array)
             leaves.append(leaf.with_value(array))
         weights = _weights(params, tree, leaves, specs) if with_weights else []
-        selection = Selection(tree, leaves, weights)
         if self.nonfinite == "raise":
-            leaves = require_finite(leaves, selection.to_measure(), weights)
-        return selection._replace(leaves=leaves)
+            measured = Selection(tree, leaves, weights).to_measure()
+            leaves = require_finite(leaves, measured, weights)
+        scales = [x for x in leaves if is_fp8_scale(tree, x.position)]
+        leaves = [x for x in leaves if not is_fp8_scale(tree, x.position)]
+        return Selection(tree, leaves, weights, scales)
 
     def _make_leaves(
         self, tree: FlatTree, specs: LeafSpecs, accepts: Callable[[Any], bool]
@@ -148,7 +157,7 @@ class Selector(NamedTuple):
         return leaves
 
 
-def _is_gradient(value: Any) -> bool:
+def is_gradient(value: Any) -> bool:
     return not (is_absent(value) or getattr(value, "dtype", None) == jax.dtypes.float0)
 
 

@@ -26,7 +26,7 @@ from optax_clip._tree._leaves import (
     without,
 )
 from optax_clip._tree._masks import Mask, Pattern, check_patterns, first_matches
-from optax_clip._tree._selection import Selector
+from optax_clip._tree._selection import Selector, is_fp8_scale
 from optax_clip._units._dimensions import by_rank, in_stacked_leaf, is_matrix
 from optax_clip._units._models import UnitAxes, carried_parameters
 
@@ -182,7 +182,8 @@ def describe(
             continue
         shape, cells = tuple(np.shape(value)), ("no", "-", "-")
         dtype = getattr(value, "dtype", type(value).__name__)
-        if leaf := chosen.get(position):
+        leaf = None if is_fp8_scale(tree, position) else chosen.get(position)
+        if leaf:
             axes, is_guess = units.choose(leaf)
             axes = tuple(map(leaf.layer_axes.index, axes))
             shape = without(shape, leaf.stack)

@@ -86,8 +86,9 @@ def extend(
 
     def put(key: str, index: jax.Array, combine: Any, value: jax.Array) -> History:
         old = jax.lax.dynamic_index_in_dim(timeline[key], index, keepdims=False)
-        new = combine(old, value)
-        return {key: jax.lax.dynamic_update_index_in_dim(timeline[key], new, index, 0)}
+        # Unlike `dynamic_update_slice`, this takes a state that is not yet on the mesh.
+        place = timeline[key].at[index]
+        return {key: place.set(combine(old, value), wrap_negative_indices=False)}
 
     def if_sampled(old: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.where(is_sampled, new, old)

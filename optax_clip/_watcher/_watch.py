@@ -20,7 +20,7 @@ from optax_clip._arguments import (
 )
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import Groups, global_group, layer_groups
-from optax_clip._state import History, Recorder, leaf_name, unknown_leaves
+from optax_clip._state import ClipState, History, Recorder, leaf_name, unknown_leaves
 from optax_clip._transformation import Outcome, Step, by_leaf, transformation
 from optax_clip._tree._flat import FlatTree, is_inexact
 from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
@@ -135,6 +135,17 @@ def remember(
     return new | {"incidents": jax.tree.map(_incidents.stored, incidents)}
 
 
+def latest_finite_loss(state: ClipState) -> jax.Array:
+    """The latest finite loss that a watcher of the loss has seen, or 0 before any."""
+    losses = state.history["watch"]["loss"]
+    recent = losses["recent"]
+    ages = (state.step - 1 - jnp.arange(len(recent), dtype=jnp.int32)) % len(recent)
+    is_finite = (recent > _incidents.NO_LOSS) & (recent < jnp.finfo(recent.dtype).max)
+    latest = recent[jnp.argmin(jnp.where(is_finite, ages, len(recent)))]
+    # One that has left the window is still in `capped`, though lower if it was high.
+    return jnp.where(is_finite.any(), latest, losses["capped"][0])
+
+
 @explain_options
 def watch(
     *,
@@ -213,9 +224,10 @@ def watch(
         table = record.get(name, {}).get("leaf_norm")
         floating = [x for x in step.leaves if is_inexact(step.tree.values[x.position])]
         _check_known(name, floating, table)
-        layers = layer_groups(step.leaves)
+        leaves = step.watched
+        layers = layer_groups(leaves)
         whole, norms = jax.lax.stop_gradient(
-            (global_group(step.leaves).measure(), layers.measure())
+            (global_group(leaves).measure(), layers.measure())
         )
         columns = _columns(layers, table)
         if loss_name and not timeline:

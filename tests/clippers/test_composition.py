@@ -13,6 +13,7 @@ import optax_clip as oc
 from tests import reference
 from tests.helpers import (
     CLIPPERS,
+    SKIP,
     TRANSFORMATIONS,
     array,
     assert_close,
@@ -30,8 +31,7 @@ def expected(case, grads=GRADS, params=PARAMS):
     return case.first_step(jax.tree.leaves(grads), jax.tree.leaves(params))
 
 
-@each(TRANSFORMATIONS, quick=["global", "skip"])
-@pytest.mark.slow
+@each(CLIPPERS | SKIP, quick=["global", "skip"])
 def test_inside_all_of_optaxs_wrappers(case):
     build = functools.partial(case.build)
     static = {"window", "rule"} & set(inspect.signature(build.func).parameters)
@@ -93,7 +93,8 @@ def test_tree_map_params_finds_no_parameters_in_our_state(case):
     state = optax.tree_map_params(
         tx, lambda _: "param", tx.init(PARAMS), transform_non_params=lambda _: None
     )
-    assert jax.tree.leaves(state) == ["param"] * len(PARAMS)
+    trees = 2 if case is TRANSFORMATIONS["accumulate"] else 1  # With the running mean.
+    assert jax.tree.leaves(state) == ["param"] * len(PARAMS) * trees
 
 
 @each(CLIPPERS, "clip", "value", "global", "leaf", "rms", "agc", quick=["global"])

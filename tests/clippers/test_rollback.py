@@ -61,12 +61,13 @@ def shuffling():
 
     def init(params):
         w = jnp.asarray(params["w"])
-        return w, 2 * w, 3 * w, 4 * w, 5 * w, jnp.float32(1)
+        return w, 2 * w, 3 * w, 4 * w, 5 * w, jnp.float32(1), jnp.array(True)
 
     def update(grads, state, params):
         total = jax.checkpoint(jax.nn.relu)(state[0] + state[1] + grads["w"])
         new = total, total, state[0], params["w"], np.ones((3, 2), "f"), 7.0
-        return grads | {"w": -0.01 * (total + state[2] + state[3])}, new
+        updates = grads | {"w": -0.01 * (total + state[2] + state[3])}
+        return updates, (*new, jnp.array(False))
 
     return optax.GradientTransformation(init, update)
 
@@ -90,9 +91,10 @@ OPTIMIZERS = {
     "shuffling": shuffling,
     "clipped": lambda: optax.chain(oc.zclip(warmup_steps=2), optax.sgd(0.1, 0.9)),
 }
+QUICK = ["adamw", "shuffling"]
 
 
-@pytest.mark.parametrize("name", ["adamw", *slow(*[*OPTIMIZERS][1:])])
+@pytest.mark.parametrize("name", [*QUICK, *slow(*sorted({*OPTIMIZERS} - {*QUICK}))])
 def test_the_guard_agrees_with_a_naive_one(name):
     optimizer = OPTIMIZERS[name]()
     txs = oc.skip_bad_steps(optimizer, num_stds=None, window=2), naive_guard(optimizer)

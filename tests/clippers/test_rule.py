@@ -119,7 +119,6 @@ def test_agc_can_take_each_leaf_as_one_unit():
 @pytest.mark.parametrize(
     "options", [{}, {"per_leaf": True}, {"stats": False}], ids=["whole", "leaf", "bare"]
 )
-@pytest.mark.slow
 def test_a_guard_skips_a_step_whose_limit_is_nan(options, how):
     clipper = oc.clip_by_rule(lambda norm, _: (jnp.sqrt(9 - norm), None), **options)
     optimizer = optax.chain(optax.trace(0.0), clipper, optax.trace(0.5))

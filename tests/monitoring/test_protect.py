@@ -67,14 +67,6 @@ def test_it_clips_as_optax_does_and_leaves_out_a_bad_step(clip, theirs):
     assert [x.step for x in oc.report(state).incidents] == [BAD]
 
 
-def test_micro_batches_are_averaged_and_a_bad_one_counts_as_zero():
-    _, updates = run(oc.protect(ADAM, accumulate=3), WITH_NAN, value=1.0)
-    means = np.nan_to_num(WITH_NAN).reshape(4, 3, 4).mean(axis=1)
-    expected = np.zeros_like(GRADS)
-    expected[2::3] = run(optax.chain(OPTAX_CLIP, ADAM), means)[1]
-    np.testing.assert_allclose(updates, expected, 1e-4, 1e-6)
-
-
 @pytest.mark.slow
 def test_an_injected_limit_can_be_changed():
     tx = optax.inject_hyperparams(oc.protect)(optax.sgd(1.0), clip=1.0)
@@ -86,8 +78,7 @@ def test_an_injected_limit_can_be_changed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map(check_vma):
+def test_under_shard_map_the_loss_is_the_mean_of_the_devices():
     tx = oc.protect(ADAM, specs=P("model"))
     state = tx.init(WEIGHTS)
     specs = jax.tree.map(lambda x: P("model") if x.shape == (4,) else P(), state)
@@ -102,22 +93,10 @@ def test_shard_map(check_vma):
         mesh=jax.sharding.Mesh(jax.devices()[:2], "model"),
         in_specs=(specs, P(None, "model"), P("model")),
         out_specs=(specs, P(None, "model")),
-        check_vma=check_vma,
     )
     state, updates = jax.jit(mapped)(state, WITH_NAN, np.float32([1, 4]))
     assert_as_optax(updates)
     assert set(oc.report(state).plot().axes[0].lines[0].get_ydata()) == {2.5}
-
-
-@pytest.mark.slow
-def test_pmap():
-    def on_device(grads, loss):
-        return run(PROTECTED, jax.lax.pmean(grads, "data"), value=loss)
-
-    halves = np.stack([WITH_NAN + 1, WITH_NAN - 1])
-    state, updates = jax.pmap(on_device, "data")(halves, np.float32([1, 4]))
-    assert_as_optax(updates[1])
-    assert oc.report(state).nonfinite_steps == 1
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from tests.helpers import (
     CLIPPERS,
     DISTINCT,
     EVERYTHING,
+    PROTECTED,
     TRANSFORMATIONS,
     VARIANTS,
     array,
@@ -68,7 +69,15 @@ def place(tree, mesh, specs=SPECS):
 
 
 def first_update(tx):
-    return lambda grads, params: tx.update(grads, tx.init(params), params)
+    """The update, and the state without a running mean, which alone would be split."""
+
+    def update(grads, params):
+        updates, state = tx.update(grads, tx.init(params), params)
+        if state and isinstance(state[-1], optax.MultiStepsState):
+            state = *state[:-1], state[-1]._replace(acc_grads=None)
+        return updates, state
+
+    return update
 
 
 def mapped(tx, mesh, specs=SPECS, **options):
@@ -104,7 +113,7 @@ def assert_unsplit(case, run):
                 )
     result, state = run(spoiled(np.nan))
     counts = figures(state)
-    assert counts.get("nonfinite_steps", counts.get("skipped_steps")) == 1
+    assert counts.get("skipped_steps", counts.get("nonfinite_steps")) == 1
     for leaf in jax.tree.leaves(state):
         copies = [np.asarray(shard.data) for shard in leaf.addressable_shards]
         np.testing.assert_array_equal(copies, [copies[0]] * len(copies))
@@ -116,14 +125,14 @@ def test_shard_map(case):
     assert_unsplit(case, lambda grads: run(grads, PARAMS))
 
 
-@each(EVERYTHING, "global", "agc", "columns_inf", "skip_warm", quick=["global"])
+@each(EVERYTHING, "global", "agc", "columns_inf", "accumulate", quick=["global"])
 def test_shard_map_without_check_vma(case):
     run = mapped(case.build(specs=SPECS), make_mesh(), check_vma=False)
     assert_unsplit(case, lambda grads: run(grads, PARAMS))
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@each(CLIPPERS, "global", "agc")
+@each(TRANSFORMATIONS, "agc", "accumulate")
 @pytest.mark.slow
 def test_partly_manual_mesh(case, kind):
     if kind is EXPLICIT and jax.__version_info__ < (0, 10):
@@ -165,6 +174,7 @@ def test_jit_with_explicit_sharding(case):
     "rms",
     "agc",
     "adagc_warm",
+    "accumulate",
     quick=["global", "agc"],
 )
 def test_jit_with_auto_sharding(case):
@@ -189,6 +199,14 @@ def test_a_large_leaf_of_short_units_beside_a_small_one(case, how):
     assert_close(result, case.first_step(grads, params))
 
 
+@each(TRANSFORMATIONS, "zclip", "adagc", *PROTECTED, quick=PROTECTED)
+def test_a_fresh_state_need_not_be_on_the_gradients_mesh(case):
+    mesh, tx = jax.make_mesh((2,), ("d",), (EXPLICIT,)), case.build()
+    grads = place(array(3, 4), mesh, P("d"))
+    result, _ = jax.jit(tx.update)(grads, tx.init(grads))
+    assert_close(result, [[0.6, 0.8]])
+
+
 def test_agc_keeps_the_gradients_sharding_when_the_weights_have_another():
     mesh = make_mesh(EXPLICIT)
     grads = place(GRADS["both"], mesh, P())
@@ -198,7 +216,7 @@ def test_agc_keeps_the_gradients_sharding_when_the_weights_have_another():
     assert_close(result, reference.adaptive_grad_clip([grads], [weights], 0.5))
 
 
-@each(EVERYTHING, "global", "rms", "agc", "skip_warm", quick=["global", "agc"])
+@each(EVERYTHING, "global", "rms", "agc", *PROTECTED, quick=["global", "agc"])
 def test_pmap(case):
     grads, params = ([t["rows"], t["replica"]] for t in (GRADS, PARAMS))
     update = first_update(case.build(specs=[P("d"), P()]))

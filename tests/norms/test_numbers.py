@@ -12,6 +12,7 @@ from tests import reference
 from tests.helpers import (
     CLIPPERS,
     EVERYTHING,
+    PROTECTED,
     TRANSFORMATIONS,
     WARM,
     array,
@@ -119,7 +120,17 @@ def test_many_bfloat16_leaves_are_summed_in_float32(backend):
 
 @each(
     EVERYTHING,
-    *("clip", "global", "global_3", "global_inf", "rms", "agc", "adagc", *WARM),
+    *(
+        "clip",
+        "global",
+        "global_3",
+        "global_inf",
+        "rms",
+        "agc",
+        "adagc",
+        *WARM,
+        *PROTECTED,
+    ),
     quick=["global", "agc"],
 )
 def test_float64_keeps_its_range(case, pytestconfig):
@@ -203,7 +214,6 @@ def test_clip_grad_norm_takes_a_known_norm():
 
 
 @each(TRANSFORMATIONS, quick=["clip", "global", "agc"])
-@pytest.mark.slow
 def test_placeholders_and_empty_leaves_pass_through(case):
     float0 = np.zeros(2, jax.dtypes.float0)
     grads = [None, float0, optax.MaskedNode(), jnp.zeros((0, 3)), array(3, 4)]
@@ -297,7 +307,7 @@ class TestDerivatives:
 
     @each(
         EVERYTHING,
-        *("global", "global_3", "global_inf", "rms", "agc", "adagc", *WARM),
+        *("global", "global_3", "global_inf", "rms", "agc", "adagc", *WARM, *PROTECTED),
         quick=["global", "agc"],
     )
     def test_match_finite_differences_of_the_reference(self, case):

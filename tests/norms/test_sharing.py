@@ -84,18 +84,16 @@ def test_a_watcher_changes_no_bit_of_what_follows(backend, clipper):
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_clipper_in_a_guard_gives_the_optimizer_zeros_on_a_skipped_step(depth):
-    def step(grads):
-        seen = []
-        spy = optax.stateless(lambda grads, _: seen.append(grads) or grads)
-        tx = optax.chain(oc.clip_by_global_norm(1.0), spy)
-        for _ in range(depth):
-            tx = oc.skip_bad_steps(tx, window=2)
-        tx.update(grads, tx.init(grads))
-        return seen[0]
-
-    step = jax.jit(step)
-    np.testing.assert_array_equal(step(jnp.array([np.nan, 4.0])), 0)
-    np.testing.assert_allclose(step(jnp.array([3.0, 4.0])), [0.6, 0.8], rtol=1e-6)
+    seen = []
+    spy = optax.stateless(lambda x, _: jax.debug.callback(seen.append, x) or x)
+    tx = optax.chain(oc.clip_by_global_norm(1.0), spy)
+    for _ in range(depth):
+        tx = oc.skip_bad_steps(tx, window=2)
+    step = jax.jit(lambda grads: tx.update(grads, tx.init(grads)))
+    for grads in np.float32([[np.nan, 4], [3, 4]]):
+        step(grads)
+        jax.effects_barrier()
+    np.testing.assert_allclose(seen, [[0, 0], [0.6, 0.8]], rtol=1e-6)
 
 
 def test_a_clipper_keeps_its_own_specs_inside_a_guard_with_others():

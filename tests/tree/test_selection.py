@@ -170,3 +170,36 @@ def test_describe():
         ["dense", "(4, 6)", "float32", "yes", "(1,)", "4"],
         ["head", "(6, 2)", "float32", "no", "-", "-"],
     ]
+
+
+def with_fp8_scales(kernel, scales):
+    return {"_overwrite_with_gradient": {"scale": scales}, "params": {"w": kernel}}
+
+
+@each(CLIPPERS, "clip", "global", "agc", "adagc", quick=["global"])
+def test_flaxs_fp8_scales_are_no_gradient(case):
+    stacks = {"stacks": {"scale": 0}} if case is CLIPPERS["adagc"] else {}
+    grads = with_fp8_scales(array(4), array(64, 8))
+    result, state = step(case.build(stats="leaves", **stacks), grads)
+    assert_close(result, [[64, 8], *case.first_step([array(4)], [array(4)])])
+    assert figures(state)["norm"] == 4
+    assert len(state.clip_metrics.popitem()[1]["leaf_norm"]) == 2  # As it is stored.
+
+
+@pytest.mark.slow
+def test_an_fp8_scale_is_watched_only_for_nan():
+    tx, one = oc.protect(optax.identity()), array(1)
+    update = jax.jit(lambda g: tx.update(g, tx.init(g)))
+    result, state = update(with_fp8_scales(4 * one, 64 * one))
+    assert_close(result, [64, 1])
+    assert {float(x) for k, x in oc.metrics(state).items() if "/norm" in k} == {4}
+    result, state = update(with_fp8_scales(4 * one, np.inf * one))
+    assert_close(result, [0, 0])
+    assert oc.report(state).incidents[0].layers[0].path.endswith("scale")
+
+
+def test_an_fp8_scale_counts_toward_an_examples_bound():
+    grads = with_fp8_scales(array([3]), array([4]))
+    assert jax.jit(oc.global_norm)(grads) == 3
+    clip = jax.jit(lambda g: oc.per_example_global_norm_clip(g, 1.0)[0])
+    assert_close(clip(grads), [0.8, 0.6])

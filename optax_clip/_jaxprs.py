@@ -10,11 +10,13 @@ def interpret(
     jaxpr: Any,
     args: Sequence[Any],
     apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
-    constant: Callable[[Any], Any],
+    constant: Callable[[Any], Any] = lambda value: value,
+    eqns: Sequence[core.JaxprEqn] | None = None,
 ) -> list[Any]:
     """Evaluates a jaxpr, closed or not, by calling `apply` on each equation.
 
     `constant` converts a literal or a closed-over value to the form of `args`.
+    `eqns` has the equations in another order.
     """
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -23,7 +25,7 @@ def interpret(
     def read(atom: Any) -> Any:
         return constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
-    for eqn in jaxpr.eqns:
+    for eqn in jaxpr.eqns if eqns is None else eqns:
         # Keep the source info, so that errors and profiles point to the user's code.
         scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(
