@@ -1,6 +1,7 @@
 """Makes a report from a log's arrays, by showing them to a watcher."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ from optax_clip._reporting._report import Report, make_report
 from optax_clip._reporting._run import Rows, Run
 from optax_clip._reporting._words import counted
 from optax_clip._state import History
-from optax_clip._watcher._incidents import NO_LOSS
+from optax_clip._watcher._incidents import NO_LOSS, encode_loss
+from optax_clip._watcher._timeline import extend
 from optax_clip._watcher._watch import remember, watch
 
 # A log is shown in blocks of this many rows, so that one program serves every length.
-_BLOCK = 2**14
+_BLOCK, _BATCH = 2**14, 64
 
 
 def _column(name: str, values: ArrayLike, length: int | None = None) -> np.ndarray:
@@ -60,13 +62,40 @@ def _steps(steps: ArrayLike, length: int) -> np.ndarray:
 
 @jax.jit
 def _watch_block(memory: History, first: int, rows: jax.Array, count: int) -> History:
-    """Shows the watcher the first `count` of the rows, each a norm and a loss."""
+    """Shows the watcher the first `count` of the rows, each a norm and a loss.
 
-    def step(i: jax.Array, memory: History) -> History:
+    XLA's CPU runtime hands the operations of a loop from thread to thread if any array
+    in it is large, which takes up to six times as long. So the watcher sees the rows in
+    small batches, and its timeline has a loop of its own.
+    """
+    no_layers = jnp.zeros(0), np.zeros(0, int)
+
+    def show_batch(j: jax.Array, memory: History) -> History:
+        start = j * _BATCH
+        batch = jax.lax.dynamic_slice_in_dim(rows, start, _BATCH)
+
+        def show(i: jax.Array, memory: History) -> History:
+            norm, loss = batch[i]
+            return remember(memory, first + start + i, norm, *no_layers, loss)
+
+        return jax.lax.fori_loop(0, jnp.minimum(_BATCH, count - start), show, memory)
+
+    def add(i: jax.Array, timeline: History) -> History:
+        # The usual norms are read only for layers, of which a log has none.
         norm, loss = rows[i]
-        return remember(memory, first + i, norm, jnp.zeros(0), np.zeros(0, int), loss)
+        loss = encode_loss(loss, loss.dtype)
+        return extend(timeline, first + i, norm, loss, jnp.zeros(1, loss.dtype))
 
-    return jax.lax.fori_loop(0, count, step, memory)
+    timeline = jax.lax.fori_loop(0, count, add, memory.pop("timeline"))
+    memory = jax.lax.fori_loop(0, -(-count // _BATCH), show_batch, memory)
+    return memory | {"timeline": timeline}
+
+
+@functools.cache
+def _empty_memory() -> History:
+    memory = jax.device_get(jax.jit(watch(timeline=True).init)({}).history["watch"])
+    # A log's quantiles come from its rows, so two bins do: zeros, and all the rest.
+    return memory | {"histogram": memory["histogram"][:2]}
 
 
 def _watched(log: Rows) -> History:
@@ -77,7 +106,7 @@ def _watched(log: Rows) -> History:
     rows = np.where(np.isfinite(rows), rows.clip(-most, most), rows).astype(np.float32)
     # A GPU is slow at so many tiny steps.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        memory = jax.jit(watch(timeline=True).init)({}).history["watch"]
+        memory = jax.device_put(_empty_memory())
         for first in range(0, len(rows), _BLOCK):
             block = rows[first : first + _BLOCK]
             memory = _watch_block(
