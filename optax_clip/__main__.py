@@ -1,5 +1,6 @@
 """Runs the command as a process of its own: `optax-clip` or `python -m optax_clip`."""
 
+import gc
 import io
 import logging
 import sys
@@ -24,6 +25,8 @@ def run() -> None:
     sys.unraisablehook = _report_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Or Python would search all that JAX has imported for cycles, again and at exit.
+    gc.freeze()
     sys.exit(main())
 
 

@@ -24,14 +24,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("path", metavar="PATH", help="a checkpoint, a log, or a folder of either")
     add("--plot", type=Path, metavar="FILE", help="save a plot, as in run.png")
+    add = command.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print one JSON object and nothing else")
+    add("--compare", action="store_true", help="show what each clipper does to a log")
     add = command.add_argument_group("for a checkpoint").add_argument
     add("--step", type=int, help="the step to read (default: the latest)")
     add("--name", help="the watcher, if there are several")
-    add = command.add_argument_group("for a log, if the names are unusual").add_argument
+    add = command.add_argument_group("for a log").add_argument
     add("--norm", metavar="COLUMN", help="the global gradient norm before clipping")
     add("--loss", metavar="COLUMN", help="the training loss")
     add("--step-column", metavar="COLUMN", help="the step")
+    add("--run", help="the run, if there are several")
     return parser
 
 
@@ -48,7 +51,8 @@ def _plain(value: Any) -> Any:
 
 def _as_json(report: Report) -> str:
     fields = "status", "onset", "steps", "limits", "incidents"
-    return json.dumps(_plain({x: getattr(report, x) for x in fields}), allow_nan=False)
+    values = {x: getattr(report, x) for x in fields} | {"notes": report._notes}
+    return json.dumps(_plain(values), allow_nan=False)
 
 
 def _save_plot(report: Report, path: Path) -> None:
@@ -61,15 +65,18 @@ def _save_plot(report: Report, path: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Gives 0 if a report was made, whatever its verdict, and 2 if not."""
     args = _parser().parse_args(argv)
-    flags = Flags(args.norm, args.loss, args.step_column)
+    flags = Flags(args.norm, args.loss, args.step_column, args.run)
     try:
         report = report_of_path(
-            args.path, args.name, args.step, flags, with_comparison=not args.json
+            args.path, args.name, args.step, flags, with_comparison=args.compare
         )
         if args.plot:
             _save_plot(report, args.plot)
     except (ModuleNotFoundError, OSError, ValueError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("error: Memory ran out. A log can take up to 4 GB.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

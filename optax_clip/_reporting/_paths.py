@@ -1,10 +1,14 @@
 """The public `report`, which takes a state, or the path of a checkpoint or a log."""
 
+import concurrent.futures
+import contextlib
+import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from optax_clip._reporting._files import _checkpoints
+from optax_clip._reporting._files._checkpoints import is_checkpoint, read_checkpoint
 from optax_clip._reporting._files._columns import Flags
 from optax_clip._reporting._files._messages import FORMS, needs_extra
 from optax_clip._reporting._replay import run_of_log
@@ -35,12 +39,7 @@ def _report_of_restored(state: State, name: str | None) -> Report:
 
 
 def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Report:
-    if path.is_dir():
-        state, notes = _checkpoints.read_orbax(path, step)
-    elif step is None:
-        state, notes = _checkpoints.read_flax(path)
-    else:
-        raise ValueError(_checkpoints.ONLY_ONE_STEP)
+    state, notes = read_checkpoint(path, step)
     try:
         return with_notes(_report_of_restored(State(state), name), notes)
     except KeyError as error:
@@ -51,37 +50,52 @@ def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Rep
 
 
 def _report_of_log(path: Path, flags: Flags, *, with_comparison: bool) -> Report:
-    from optax_clip._reporting import _comparison
-    from optax_clip._reporting._files import _logs
+    file = path if path.is_file() or _has_events(path) else _log_within(path)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(run_of_log, [1.0], None, None)  # The watcher compiles meanwhile.
+        from optax_clip._reporting._files._logs import read_log
 
-    log = _logs.read_log(path, flags)
-    report = with_notes(
-        make_report("log", run_of_log(log.norms, log.losses, log.steps)), log.notes
-    )
-    table = _comparison.paragraphs(log, report.onset) if with_comparison else ()
-    return with_paragraphs(report, table)
+        log = read_log(file, flags)
+    run = run_of_log(log.norms, log.losses, log.steps)
+    run = dataclasses.replace(run, log_end=log.end, is_clipped=log.is_clipped)
+    notes = [f"This is {quoted(str(file.relative_to(path)))}."] * (file != path)
+    report = with_notes(make_report("log", run), notes + log.notes)
+    if not with_comparison:
+        return report
+    from optax_clip._reporting import _comparison
+
+    return with_paragraphs(report, _comparison.paragraphs(log, report.onset))
 
 
 def _has_events(folder: Path) -> bool:
     return any(folder.glob("*tfevents*"))
 
 
-def _is_checkpoint(path: Path) -> bool:
-    """Otherwise `path` is taken for a log. Raises if it can be neither."""
-    if path.is_file():
-        with path.open("rb") as file:
-            return _checkpoints.is_flax(file.read(1))
-    if not path.is_dir():
+def _trainer_states(folder: Path) -> list[Path]:
+    """Hugging Face's `Trainer` writes one in each checkpoint, and may at the end."""
+    name = "trainer_state.json"
+    return [*folder.glob(name), *folder.glob(f"checkpoint-*/{name}")]
+
+
+def _global_step(trainer_state: Path) -> int:
+    """The keys are sorted, so it stands before the log."""
+    with contextlib.suppress(FileNotFoundError), trainer_state.open("rb") as file:
+        if match := re.search(rb'"global_step": *(\d+)', file.read(4096)):
+            return int(match[1])
+    step = re.fullmatch(r"checkpoint-(\d+)", trainer_state.parent.name)
+    return int(step[1]) if step else 0
+
+
+def _log_within(folder: Path) -> Path:
+    if not folder.is_dir():
         raise ValueError("It is no regular file. Save the log to one first.")
-    if _checkpoints.is_orbax(path):
-        return True
-    if _has_events(path):
-        return False
+    if states := _trainer_states(folder):
+        return max(states, key=_global_step)
     inside = [
         x.name
-        for x in sorted(path.iterdir())
+        for x in sorted(folder.iterdir())
         if x.suffix in _SUFFIXES
-        or (x.is_dir() and (_checkpoints.is_orbax(x) or _has_events(x)))
+        or (x.is_dir() and (is_checkpoint(x) or _has_events(x) or _trainer_states(x)))
     ]
     advice = f"Pass one of {listed(inside)} within it." if inside else FORMS
     raise ValueError(f"It is no checkpoint, and has no event files. {advice}")
@@ -93,7 +107,7 @@ def report_of_path(
     step: int | None,
     flags: Flags,
     *,
-    with_comparison: bool = True,
+    with_comparison: bool = False,
 ) -> Report:
     """Raises a `ValueError` that names the path and the cause."""
     given = os.fspath(given)
@@ -102,9 +116,12 @@ def report_of_path(
         raise FileNotFoundError(f"There is no file or folder {given!r}.{advice}")
     try:
         with needs_extra():
-            if _is_checkpoint(path):
-                if flags != Flags():
-                    raise ValueError("It is a checkpoint, which has no columns.")
+            if is_checkpoint(path):
+                if flags != Flags() or with_comparison:
+                    raise ValueError(
+                        "It is a checkpoint. --compare, --run and the flags for "
+                        "columns are for a log."
+                    )
                 return _report_of_checkpoint(path, name, step)
             if name is not None or step is not None:
                 raise ValueError(
@@ -126,8 +143,8 @@ def report(state: Any, name: str | None = None) -> Report:
         state: Any optimizer state from `protect` or with a `watch`: live, from `pmap`,
             restored from a checkpoint, or in an `nnx.Optimizer` or a `TrainState`. Or
             the path of a checkpoint or a log, which needs the `report` extra. The
-            command `optax-clip report` reads the same, and has flags to choose a step
-            or a column.
+            command `optax-clip report` reads the same, and has flags to choose a step,
+            a run or a column.
         name: The name of the watcher, if there are several.
 
     Raises:

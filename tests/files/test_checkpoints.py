@@ -137,6 +137,66 @@ def test_steps_with_a_prefix(tmp_path):
     assert_reports_the_run(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "names", [("seed_0", "seed_1"), ("actor_200", "critic_200"), ("best_9", "60")]
+)
+def test_checkpoints_that_are_no_steps_of_one_run_are_listed(names, managed, tmp_path):
+    for name in names:
+        shutil.copytree(managed / "60", tmp_path / name)
+    with pytest.raises(ValueError, match="not the steps of one run") as error:
+        oc.report(tmp_path)
+    assert all(repr(name) in str(error.value) for name in names)
+
+
+def test_other_numbered_folders_are_no_steps(managed, tmp_path):
+    shutil.copytree(managed / "60", tmp_path / "60")
+    (tmp_path / "samples_70").mkdir()
+    assert _checkpoints.list_steps(tmp_path) == [(60, tmp_path / "60")]
+
+
+def test_a_manager_replaces_the_step_that_is_being_read(managed, tmp_path, monkeypatch):
+    shutil.copytree(managed / "9", tmp_path / "9")
+    read_item = _checkpoints._read_item
+
+    def rotate_and_read(folder):
+        if (tmp_path / "9").exists():
+            shutil.copytree(managed / "60", tmp_path / "60")
+            shutil.rmtree(tmp_path / "9")
+        return read_item(folder)
+
+    monkeypatch.setattr(_checkpoints, "_read_item", rotate_and_read)
+    assert_reports_the_run(tmp_path)
+
+
+def test_a_manager_deletes_a_step_that_is_being_listed(managed, monkeypatch):
+    items = _checkpoints._items
+
+    def vanishing(folder):
+        if folder.name == "9":
+            raise FileNotFoundError(folder)
+        return items(folder)
+
+    monkeypatch.setattr(_checkpoints, "_items", vanishing)
+    assert _checkpoints.list_steps(managed)[0] == (60, managed / "60")
+
+
+def test_a_folder_of_flaxs_files_gives_the_latest_that_is_whole(tmp_path):
+    through_flax(tmp_path / "checkpoint_9", TX.init(PARAMS))
+    through_flax(tmp_path / "checkpoint_60", final_state())
+    for name in ("checkpoint_100", "checkpoint_tmp"):
+        (tmp_path / name).write_bytes((tmp_path / "checkpoint_9").read_bytes()[:-5])
+    assert "Step 100 is cut off" in str(assert_reports_the_run(tmp_path))
+
+
+@pytest.mark.parametrize("start", [b"", b'{"width": 8}\n'])
+def test_a_file_of_equinoxs_is_named(start, tmp_path):
+    with (tmp_path / "state.eqx").open("wb") as file:
+        file.write(start)
+        pytest.importorskip("equinox").tree_serialise_leaves(file, PARAMS)
+    with pytest.raises(ValueError, match="Equinox's `tree_serialise_leaves`"):
+        oc.report(tmp_path / "state.eqx")
+
+
 def through_standard_checkpointer(path, state):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path, state)
@@ -253,7 +313,7 @@ def test_weights_and_moments_stay_on_disk(tmp_path):
 
 def test_flaxs_weights_and_moments_are_not_decoded(tmp_path):
     through_flax(tmp_path / "saved", in_train_state(final_state()))
-    state = _checkpoints.read_flax(tmp_path / "saved").state
+    state = _checkpoints.read_step(tmp_path / "saved")
     assert isinstance(state["params"]["body"], jax.ShapeDtypeStruct)
     assert (8, 64) not in [np.shape(x) for x in jax.tree.leaves(state)]
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pandas as pd
 import pytest
 
 import optax_clip as oc
@@ -50,16 +51,24 @@ def test_the_command_prints_the_report_of_the_path(log, run):
     assert str(oc.report(str(log))) == str(report)
     text = " ".join(str(report).split())
     assert "The gradient norm is 'grad_norm'. The loss is 'loss'." in text
+    assert "zclip(max_norm=None)" not in text
+
+
+def test_compare_adds_the_table_of_clippers(log, run):
+    out = run(log, "--compare")[1]
+    assert out.startswith(str(oc.report(log)))
+    text = " ".join(out.split())
     assert "one row for every 10 steps" in text
     assert "clip_by_global_norm(1.0) 100 (33.3%) 100" in text
-    assert max(map(len, str(report).splitlines())) <= 80
+    assert max(map(len, out.splitlines())) <= 80
 
 
 def test_json_is_one_valid_object(log, run):
     code, out, err = run(log, "--json")
     found = json.loads(out, parse_constant=pytest.fail)
     assert (code, err) == (0, "")
-    assert list(found) == ["status", "onset", "steps", "limits", "incidents"]
+    assert list(found) == ["status", "onset", "steps", "limits", "incidents", "notes"]
+    assert " ".join(found["notes"]) in " ".join(run(log)[1].split())
     assert found["status"] == "diverged"
     assert 0.55 < found["limits"]["0.1"] < 0.65
     first = found["incidents"][0]
@@ -77,6 +86,76 @@ def test_a_log_of_the_examples_has_null_for_nan(tmp_path, run):
     (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
     found = json.loads(run(tmp_path / "metrics.jsonl", "--json")[1])
     assert (found["status"], found["incidents"][-1]["step"]) == ("diverged", 14)
+
+
+def sound_run():
+    columns = {
+        "step": STEPS,
+        "loss": 2.5 + 1 / STEPS**0.2,
+        "grad_norm": 0.55 + _NOISE[0],
+    }
+    return pd.DataFrame(columns)
+
+
+SAVERS = {
+    "csv": lambda x, path: x.to_csv(path),
+    "csv without steps": lambda x, path: x.drop(columns="step").to_csv(
+        path, index=False
+    ),
+    "json lines": lambda x, path: x.to_json(path, orient="records", lines=True),
+    "json": lambda x, path: x.to_json(path),
+}
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        ["loss", "grad_norm"],
+        ["grad_norm"],
+        pytest.param(
+            ["loss"],
+            marks=pytest.mark.xfail(
+                strict=True, reason="The verdict ignores a lost loss."
+            ),
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("saver", SAVERS)
+def test_nan_that_pandas_saved_as_nothing_is_not_healthy(saver, lost, tmp_path, run):
+    frame = sound_run()
+    frame.loc[150:, lost] = np.nan
+    SAVERS[saver](frame, tmp_path / "log")
+    found = json.loads(run(tmp_path / "log", "--json")[1])
+    assert found["status"] not in ("healthy", "recovered")
+    last = 149 if "without steps" in saver else 1500
+    assert f"after step {last}. If null" in found["notes"][-1]
+
+
+def test_norms_from_after_clipping_give_no_limit(tmp_path):
+    frame = sound_run()
+    frame.to_csv(tmp_path / "log.csv")
+    report = oc.report(tmp_path / "log.csv")
+    assert (report.status, bool(report.limits)) == ("healthy", True)
+    frame["grad_norm"] = np.minimum(6 * frame["grad_norm"], 3)
+    frame.to_csv(tmp_path / "log.csv")
+    report = oc.report(tmp_path / "log.csv")
+    assert report.limits == {}
+    assert "logged after clipping" in " ".join(str(report).split())
+
+
+def test_a_trainers_folder_gives_its_latest_state(tmp_path, run):
+    for folder, rows in (("checkpoint-90", 9), ("checkpoint-300", 30), (".", 20)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        history = sound_run()[:rows].to_dict("records")
+        state = {"global_step": 10 * rows, "log_history": history}
+        (tmp_path / folder / "trainer_state.json").write_text(
+            json.dumps(state, indent=2)
+        )
+    found = json.loads(run(tmp_path, "--json")[1])
+    assert found["steps"] == 30
+    assert "checkpoint-300" in found["notes"][0]
+    assert oc.report(tmp_path / "checkpoint-90").steps == 9
 
 
 def test_a_columns_name_stays_text(tmp_path, run):
@@ -112,6 +191,7 @@ def test_a_layers_name_stays_text(tmp_path, run):
         (["."], "Pass one of 'log.csv' within it."),
         (["/dev/null"], "no regular file"),
         (["log.csv", "--norm", "g"], "log.csv: It has no values in a column 'g'"),
+        (["log.csv", "--run", "b"], "It holds 1 run: '1'."),
         (["log.csv", "--step", "3"], "--step-column chooses"),
         (["log.csv", "--json", "--plot", "nowhere/a.png"], "Cannot save the plot"),
         (["log.csv", "--json", "--plot", "a.doc"], "'doc' is not supported"),
@@ -168,8 +248,8 @@ def test_the_table_counts_what_the_transformations_do():
         assert left == (is_spike & ~(passed[128:] <= 3 * np.array(medians))).sum(), name
 
 
-def test_the_table_of_a_long_log_covers_its_last_rows(log, monkeypatch):
+def test_the_table_of_a_long_log_covers_its_last_rows(log, run, monkeypatch):
     monkeypatch.setattr(_comparison, "MOST_ROWS", 200)
-    text = " ".join(str(oc.report(log)).split())
+    text = " ".join(run(log, "--compare")[1].split())
     assert "to the last 200 norms" in text
     assert "clip_by_global_norm(1.0) 100 (50.0%)" in text

@@ -65,7 +65,7 @@ FORMS = {
     "w&b chart": table(
         '"Step","a - b - train/loss","a - b - train/loss__MIN","a - b - grad_norm",'
         '"a - b - grad_norm__MAX"',
-        '"{}","{}","0","{}","9"',
+        '"{}","{}","0","0.4","{}"',
     ),
     "mlflow chart": table(
         "Run,Run ID,metric,step,timestamp,value",
@@ -106,6 +106,52 @@ FORMS = {
     "trainer state": json.dumps({"log_history": [*RECORDS, SUMMARY]}, indent=2),
     "trainer state in a line": json.dumps({"log_history": [*RECORDS, SUMMARY]}),
     "array": json.dumps(RECORDS),
+    "rows under any key": json.dumps({"betas": [0.9], "history": RECORDS}),
+    "lists": json.dumps(
+        {"steps": STEPS, "losses": LOSSES, "grad_norms": NORMS, "epochs": [1]}
+    ),
+    "stray text": lines(*RECORDS, SUMMARY) + "Done: {a}\n\nBye",
+    "stray text in the summary's line": lines(*RECORDS)
+    + json.dumps(SUMMARY)
+    + " done\n",
+    "title": "Loss\nseed,42\n\n" + table(),
+    "comments": '# step, loss and "norm\n' + table(end="\n# a, b\n"),
+    "numpy's header": "# " + table(),
+    "spreadsheet": "sep=;\n" + table().replace(",", ";").replace(".", ","),
+    "quoted decimal commas": table(row='{},"{}","{}"').replace(".", ","),
+    "no last line break": table().strip(),
+    "cut in a row": table() + "20,1.5",
+    "cut in quotes": table() + '"20","1.5","1',
+    "cut in the step": table("loss,norm,step", "{1},{2},{0}") + "1.5,1.5,2",
+    "cut in an exponent": table(row="{},{},{:e}") + "20,1.5,9.000000e-0",
+    "ids of rows": table("id,step,loss,norm", "{0},{0},{1},{2}"),
+    "a setting that changes": table("seed,step,loss,norm", "{0},{0},{1},{2}"),
+    "lightning's layers": table(
+        "step,loss,grad_2.0_norm/a.weight,grad_2.0_norm_total", "{},{},1,{}"
+    ),
+    "before and after": table(
+        "step,loss,grad_norm,grad_norm_before_clip", "{},{},1,{}"
+    ),
+    "lightning's means": table(
+        "step,loss,grad_2_norm_epoch,grad_2_norm_step", "{},{},1,{}"
+    ),
+    "levanter": table(
+        "step,train/loss,grad/norm/total,params/norm/total", "{},{},{},1"
+    ),
+    "big_vision": table("step,training_loss,l2_grads,l2_params", "{},{},{},1"),
+    "one network": table("step,actor/loss,actor/grad_norm,max_grad_norm", "{},{},{},1"),
+    "rllib": table(
+        "training_iteration,info/total_loss,info/grad_gnorm,info/vf_loss", "{},{},{},1"
+    ),
+    "torchtitan": table(
+        "step,loss_metrics/global_avg_loss,grad_norm,loss_metrics/global_max_loss",
+        "{},{},{},1",
+    ),
+    "nemo": table("step,reduced_train_loss,grad_norm,val_loss", "{},{},{},1"),
+    "olmo": table(
+        "step,train/CE loss,optim/total grad norm,train/Z loss,eval/CE loss",
+        "{},{},{},1,1",
+    ),
 }
 
 
@@ -114,22 +160,15 @@ def test_every_form_gives_the_same_numbers(form, read):
     assert_log(read(FORMS[form]))
 
 
-def test_a_table_is_read_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(_tables, "_CELLS_AT_A_TIME", 3)
-    assert_log(read(table()))
-    with pytest.raises(ValueError, match="In line 4, 'grad_norm' is 'x'"):
-        read(table().replace("4.0", "x"))
-
-
 def test_the_notes_name_the_columns_and_offer_others(read):
     assert read(table("iter,Train/Loss,gnorm")).notes[:3] == [
         "The gradient norm is 'gnorm'.",
         "The loss is 'Train/Loss'.",
         "The step is 'iter'.",
     ]
-    log = read(table("my_step,ce_loss,norm"))
+    log = read(table("my_step,kl_loss,norm"))
     assert_log(log, [0, 1, 2], None)
-    assert "--loss chooses among 'ce_loss'" in log.notes[1]
+    assert "--loss chooses among 'kl_loss'" in log.notes[1]
     assert "--step-column chooses among 'my_step'" in log.notes[2]
 
 
@@ -148,12 +187,114 @@ def test_flags_choose_the_columns(read):
             "run_id,key,step,value",
             "b,loss,{0},{1}\nb,norm,{0},{2}\na,norm,{0},1\na,loss,{0},1",
         ),
+        table("run_id,step,loss,norm", "a,{0},nan,nan\nb,{0},{1},{2}"),
+        table("id,step,loss,norm", "b,{},{},{}") + "a,20,1,1\na,25,1,1\n",
+        table("run_id,step,loss,norm", "a,{0},,\nb,{0},{1},{2}"),
+        table("model,step,loss,norm", "b,{0},{1},{2}\na,{0},1,1"),
+        lines({"run": "b"}, *RECORDS, {"run": "a"}, *RECORDS[:2]),
+        table("Step,a - norm,b - loss,b - norm", "{},1,{},{}") + "20,1,,\n25,1,,\n",
     ],
 )
-def test_of_several_runs_the_norm_chooses_one(content, read):
-    with pytest.raises(ValueError, match=r"'a - norm', 'b - norm'. Choose .* --norm"):
+def test_several_runs_are_listed_and_a_flag_chooses(content, read):
+    with pytest.raises(
+        ValueError, match=r"2 runs: '[ab]', '[ab]'. Choose one with --run"
+    ):
         read(content)
-    assert_log(read(content, norm="b - norm"))
+    assert_log(log := read(content, run="b"))
+    assert log.end is None
+    assert_log(
+        read(content, norm="b - norm" if "grad" not in content else "b - grad_norm")
+    )
+
+
+def test_the_only_run_may_be_named(read):
+    assert_log(read(table("run,step,loss,norm", "b,{},{},{}"), run="b"))
+    assert_log(read(table("step,b - loss,b - norm"), run="b"))
+
+
+@pytest.mark.parametrize("counter", ["step", "epoch"])
+def test_of_several_launches_the_last_is_read_or_a_flag_chooses(counter, read):
+    rows = [(i, norm) for norm, count in ((7, 4), (8, 2), (9, 3)) for i in range(count)]
+    content = lines(*({counter: i, "norm": norm} for i, norm in rows))
+    assert_log(log := read(content), [0, 1, 2], None, [9, 9, 9])
+    assert "launch 3 of 3" in " ".join(log.notes)
+    assert_log(read(content, run="1"), [0, 1, 2, 3], None, [7, 7, 7, 7])
+    assert_log(read(content, run="2"), [0, 1], None, [8, 8])
+
+
+def test_runs_that_take_turns_are_not_joined(read):
+    content = table(row="{0},9,nan\n{0},{1},{2}\n{0},9,9")
+    with pytest.raises(ValueError, match=r"up to 3 different norms.* --run n"):
+        read(content)
+    assert_log(read(content, run="2"))
+    assert_log(read(table(row="\n".join(["{0},{1},{2}"] * 3))))
+
+
+def test_a_loss_without_any_value_is_named(read):
+    assert "No row has a value for 'loss'." in read(table(row="{0},,{2}")).notes[2]
+
+
+def test_a_counter_that_starts_over_in_each_epoch_is_no_resume(read):
+    """mmcv also writes a row of settings, and one for each evaluation."""
+    rows = [{"env_info": "", "seed": 0}]
+    for epoch in (1, 2, 3):
+        rows += [{"epoch": epoch, "iter": i, "grad_norm": epoch} for i in (50, 100)]
+        rows.append({"mode": "val", "epoch": epoch, "iter": 5000, "mAP": 0.5})
+    log = read(lines(*rows))
+    assert_log(log, [50, 100, 150, 200, 250, 300], None, [1, 1, 2, 2, 3, 3])
+    assert log.end is None
+    assert "(epoch - 1) * 100 is added" in log.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept"),
+    [
+        ([1, 3, 2, 4, 5], [0, 2, 1, 3, 4]),
+        ([1, 2, 3, 4, 1, 5], [0, 1, 2, 3, 5]),
+        ([0, 10, 20, 30, 3], [0, 1, 2, 3]),
+        ([0, 10, 20, 30, 15, 25], [0, 1, 4, 5]),
+    ],
+)
+def test_only_a_step_that_goes_back_and_on_is_a_resume(steps, kept, read):
+    log = read(lines(*({"step": x, "norm": i} for i, x in enumerate(steps))))
+    assert_log(log, [steps[i] for i in kept], None, kept)
+    assert len(log.notes) > 3
+
+
+def test_steps_that_were_sorted_as_text(read):
+    log = read(lines(*({"step": x, "norm": x} for x in sorted(range(300), key=str))))
+    assert_log(log, [*range(300)], None, [*range(300)])
+
+
+def test_mlflows_database_has_no_infinity_or_nan(read):
+    log = read("key,value,step,is_nan\nnorm,1.7976931348623157e+308,1,0\nnorm,0,2,1\n")
+    assert_log(log, [1, 2], None, [math.inf, NAN])
+
+
+NOISY = np.random.default_rng(0).lognormal(0, 0.2, 200)
+
+
+@pytest.mark.parametrize(
+    ("name", "norms", "is_clipped"),
+    [
+        ("norm", np.minimum(NOISY, 1.3), True),
+        ("norm", NOISY * np.minimum(1, 0.5 / (NOISY + 1e-6)), True),
+        ("clipped_grad_norm", NOISY, True),
+        ("norm", NOISY, False),
+        ("norm", np.resize([0.28, 0.3, 0.29, 0.3, 0.29], 200), False),
+        ("norm", np.where(np.arange(200) % 20, NOISY, 50), False),
+        ("norm", np.r_[NOISY, [2.0] * 300], False),
+        ("norm", 0 * NOISY, False),
+    ],
+)
+def test_norms_that_pile_up_at_their_maximum_were_clipped(
+    name, norms, is_clipped, read
+):
+    assert read(lines(*({name: x} for x in norms))).is_clipped == is_clipped
+
+
+def test_a_whole_last_line_needs_no_line_break(read):
+    assert_log(read(table() + "20,1,nan"), [*STEPS, 20], [*LOSSES, 1], [*NORMS, NAN])
 
 
 def test_an_empty_cell_is_missing_and_nan_is_not(read):
@@ -174,7 +315,8 @@ def test_a_log_that_outlasts_its_norms_says_so(read):
     log = read(lines(*RECORDS, *nulls))
     assert_log(log)
     assert "goes on to step 25, but has no norm after step 15" in log.notes[-1]
-    assert len(read(lines(*RECORDS, nulls[0])).notes) == 3
+    assert log.end == 25
+    assert read(lines(*RECORDS, nulls[0])).end is None
 
 
 def test_a_resumed_run_replaces_all_that_came_after_its_checkpoint(read):
@@ -197,21 +339,27 @@ def test_a_loss_at_other_steps_goes_with_the_next_norm(read):
         ("step,loss,g2\n1,1,1", "Choose one of 'step', 'loss', 'g2' with --norm"),
         (table("step,gnorm,grad_norm"), "Several .*: 'gnorm', 'grad_norm'"),
         (table("step,norm,norm"), "2 columns are named 'norm'"),
-        ("Run 7\n\n" + table(), "first line must name the columns.*'Run 7'"),
+        ("Run 7\n\n" + table("t,y,g"), "no header with a usual name: 't', 'y', 'g'"),
+        (table("step,a/grad_norm,b/grad_norm"), "Several .*: 'a/grad_norm', 'b/"),
+        (table() + '20,1,"1\n25,1,1\n', "Line 6 does not fit .* end of data"),
+        (lines(*RECORDS) + '{"step": 20, "norm": nan}', "Line 4 is not valid JSON"),
         ("step 1 | loss 2.5 | norm 0.5\n" * 999, "The forms that work are CSV"),
         ("[12:00] step: 1, loss: 2.5\n", "The forms that work are CSV"),
         ("{'loss': 2.5, 'grad_norm': 0.5}\n" * 2, "Line 1 is not valid JSON near"),
-        ("step,loss,norm\n0,1,5,0,3", "Expected 3 fields in line 2, saw 5"),
-        ("step;loss;norm\n\n0;1;0,5", "In line 3, 'norm' is '0,5', which is no number"),
+        ("step,loss,norm\n0,1,5,0,3", "Line 2 .* has 5 cells, and not 3"),
+        ("step\tnorm\n\n0\t1,234", "In line 3, 'norm' is '1,234', which is no number"),
         ("step,loss,norm\n0,1,-1", "In line 2, 'norm' is '-1', which is negative"),
         ("step,loss,norm\n0.5,1,1", "'step' is '0.5', which is no whole number"),
         ("step,loss,norm\n,1,1\n2,1,1", "Line 2 has a norm, but no 'step'"),
         (lines({"step": 1, "norm": True}), "'norm' is True, which is no number"),
-        (lines({"step": 1, "norm": [1, 2]}), r"'norm' is \[1, 2\], which is no number"),
+        (
+            lines({"step": 1, "norm": [1, 2]}, {}),
+            r"'norm' is \[1, 2\], which is no number",
+        ),
         (lines(RECORDS[0]) + '{"st\n' + lines(*RECORDS), "Line 2 is not valid JSON"),
         (lines(RECORDS[0], [1]), "Line 2 is no JSON object"),
         ('{\n"log_history": [', "Line 2 is not valid JSON"),
-        ('{\n"a": 1}', "no list of rows or log_history"),
+        ('{\n"a": 1}', "Choose one of 'a' with --norm"),
         (table().encode("utf-16"), "not text in UTF-8"),
         (table(",".join(["step", *(f"\x1b{i}" for i in range(999))])), "992 more"),
     ],
@@ -230,17 +378,19 @@ def test_a_log_past_a_limit_is_refused_unread(tmp_path, read, monkeypatch):
             file.truncate(2 * 10**9)
         with pytest.raises(ValueError, match=r"2.00 GB, and the limit is 1 GB"):
             read_log(tmp_path / name, Flags())
-    monkeypatch.setattr(_tables, "MOST_LINES", 3)
-    with pytest.raises(ValueError, match="4 lines, and the limit is 3"):
-        read(table())
+    monkeypatch.setattr(_tables, "MOST_ROWS", 2)
+    for content in (table(), lines(*RECORDS * 2), json.dumps(RECORDS * 50)):
+        with pytest.raises(ValueError, match=r"over 2 .*, which is the limit"):
+            read(content)
 
 
-def write_scalars(folder, rows=ROWS, suffix=""):
-    with SummaryWriter(str(folder), filename_suffix=suffix) as writer:
+def write_scalars(folder, rows=ROWS, suffix="", **options):
+    with SummaryWriter(str(folder), filename_suffix=suffix, **options) as writer:
         for step, loss, norm in rows:
             writer.add_scalar("train/loss", loss, step)
             writer.add_scalar("train/grad_norm", norm, step)
             writer.add_scalar("eval/loss", 9, step)
+            writer.add_scalar("grad-norm vs samples", norm, 512 * step)
             writer.add_histogram("norm", np.arange(3), step)
 
 
@@ -272,12 +422,15 @@ def test_tensorboard_files_in_both_forms(write, tmp_path):
     write(tmp_path)
     (file,) = tmp_path.iterdir()
     assert_log(read_log(tmp_path, Flags()))
-    assert_log(read_log(file, Flags()))
+    assert_log(log := read_log(file, Flags()))
+    assert (log.end, log.notes[3:]) == (None, [])
 
 
-def test_a_later_event_file_wins(tmp_path):
-    write_scalars(tmp_path, [ROWS[0], (10, 9, 9), (15, 9, 9), (20, 9, 9)], ".1")
-    write_scalars(tmp_path, ROWS[1:], ".2")
+@pytest.mark.parametrize("purge_step", [None, 6])
+@pytest.mark.parametrize("lost", [(10, 15, 20), (11, 17, 23)])
+def test_a_later_event_file_wins(lost, purge_step, tmp_path):
+    write_scalars(tmp_path, [ROWS[0], *((step, 9, 9) for step in lost)], ".1")
+    write_scalars(tmp_path, ROWS[1:], ".2", purge_step=purge_step)
     assert_log(read_log(tmp_path, Flags()))
 
 

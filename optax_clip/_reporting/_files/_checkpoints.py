@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +20,13 @@ from optax_clip._tree._flat import Keys
 
 MOST_LOADED_BYTES = 10**9
 MOST_FLAX_BYTES = 50 * 10**9
-ONLY_ONE_STEP = "It is one checkpoint. --step needs a folder of steps."
+_MORE_TRIES = 10
+_MARKERS = "_METADATA", "_CHECKPOINT_METADATA"
 
-# Orbax names a step `12` or `prefix_12`, with a suffix until the step is complete.
-_STEP_NAME = re.compile(r"(?:[A-Za-z].*?)?(\d+)(\.orbax-checkpoint-tmp.*)?")
+# A step is named `12` or `prefix_12`. Orbax adds a suffix until it is complete.
+_STEP_NAME = re.compile(r"([A-Za-z].*?)??(\d+)(\.orbax-checkpoint-tmp.*|\.msgpack)?")
+# The number after such a prefix is no step.
+_RUN_PREFIX = re.compile(r"(.*[_-])?(seed|run|trial|fold|rank|version|exp)[_=-]?", re.I)
 # The key path of an array that stays on disk still shows the order of a chain.
 _NOT_LOADED = jax.ShapeDtypeStruct((), np.float32)
 
@@ -57,20 +61,54 @@ def _items(folder: Path) -> list[Path]:
     return sorted(path.parent for path in folder.glob("*/_METADATA"))
 
 
-def _steps(folder: Path) -> list[tuple[int, Path]]:
-    """The steps of a `CheckpointManager`, complete or not, with the latest first."""
-    if any((folder / name).exists() for name in ("_METADATA", "_CHECKPOINT_METADATA")):
+def _is_orbax(path: Path) -> bool:
+    """Whether `path` is a step or an item."""
+    return (path / "_CHECKPOINT_METADATA").exists() or bool(_items(path))
+
+
+def _is_flax(path: Path) -> bool:
+    """Whether `path` is a file that starts with a MessagePack map that has entries."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.match(rb"[\x81-\x8f\xde\xdf]", file.read(1)) is not None
+
+
+def _numbered(folder: Path) -> list[re.Match[str]]:
+    """The names in a folder that are like those of its checkpoints."""
+    if not folder.is_dir() or any((folder / x).exists() for x in _MARKERS):
         return []
-    matches = (
-        (_STEP_NAME.fullmatch(x.name), x) for x in folder.iterdir() if x.is_dir()
-    )
-    return sorted(((int(match[1]), x) for match, x in matches if match), reverse=True)
+    matches = [*filter(None, map(_STEP_NAME.fullmatch, sorted(os.listdir(folder))))]
+    # Beside event files, Flax's files more likely lack the norms than the log does.
+    has_events, prefixes = any(folder.glob("*tfevents*")), set()
+    for match in matches:
+        path = folder / match[0]
+        with contextlib.suppress(FileNotFoundError):  # A manager has just deleted it.
+            if _is_orbax(path) or (not has_events and _is_flax(path)):
+                prefixes.add(match[1])
+    return [match for match in matches if match[1] in prefixes]
 
 
-def is_orbax(folder: Path) -> bool:
-    """Whether `folder` is a manager's root, a step or an item."""
-    folders = [folder, *(path for _, path in _steps(folder))]
-    return any(_items(x) or (x / "_CHECKPOINT_METADATA").exists() for x in folders)
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is one checkpoint, or a folder of steps."""
+    if path.is_file():
+        return _is_flax(path)
+    return bool(_numbered(path)) or _is_orbax(path)
+
+
+def list_steps(folder: Path) -> list[tuple[int, Path]]:
+    """The steps in a folder, complete or not, with the latest first."""
+    matches = _numbered(folder)
+    prefixes = {match[1] or "" for match in matches}
+    if len(prefixes) > 1 or (
+        len(matches) > 1 and any(map(_RUN_PREFIX.fullmatch, prefixes))
+    ):
+        matches.sort(key=lambda x: -int(x[2]))
+        raise ValueError(
+            "Its checkpoints are not the steps of one run. Pass one of "
+            f"{listed(match[0] for match in matches)} within it."
+        )
+    return sorted(((int(x[2]), folder / x[0]) for x in matches), reverse=True)
 
 
 def _is_complete(folder: Path) -> bool:
@@ -122,43 +160,12 @@ def _read_item(folder: Path) -> Any:
     return jax.tree.map(lambda x: _NOT_LOADED if x is ocp.PLACEHOLDER else x, tree)
 
 
-def _read_step(folder: Path) -> Any:
+def _read_orbax(folder: Path) -> Any:
     items = _items(folder)
     if not (items and all(map(_is_complete, [folder, *items]))):
         raise _Unreadable("was only half written.")
     trees = {item.name: _read_item(item) for item in items}
     return trees if len(trees) > 1 else trees[items[0].name]
-
-
-def read_orbax(folder: Path, step: int | None = None) -> Checkpoint:
-    """From a manager's root, `step` or else the latest that can be read."""
-    if not (steps := _steps(folder)):
-        if step is not None:
-            raise ValueError(ONLY_ONE_STEP)
-        try:
-            return Checkpoint(_read_step(folder), [])
-        except _Unreadable as fault:
-            raise ValueError(f"It {fault}") from None
-    numbers = dict.fromkeys(number for number, _ in steps)
-    if step not in (None, *numbers):
-        raise ValueError(f"It has no step {step}. Its steps are {listed(numbers)}.")
-
-    faults: list[str] = []
-    for number, path in (x for x in steps if step in (None, x[0])):
-        try:
-            state = _read_step(path)
-        except _Unreadable as fault:
-            faults.append(f"Step {number} {fault}")
-            continue
-        return Checkpoint(
-            state, [*faults[:3], f"This is the checkpoint of step {number}."]
-        )
-    raise ValueError(faults[0] + " No other step can be read." * (len(faults) > 1))
-
-
-def is_flax(start: bytes) -> bool:
-    """Whether a file starts with a MessagePack map that has entries."""
-    return bool(start) and (0x80 < start[0] <= 0x8F or start[0] in (0xDE, 0xDF))
 
 
 def _leaves(unpacker: Any, keys: Keys = ()) -> Iterator[Keys]:
@@ -172,7 +179,7 @@ def _leaves(unpacker: Any, keys: Keys = ()) -> Iterator[Keys]:
         yield from _leaves(unpacker, (*keys, str(unpacker.unpack())))
 
 
-def read_flax(path: Path) -> Checkpoint:
+def _read_flax(path: Path) -> Any:
     """Streams the file, where Flax's `msgpack_restore` would load all its arrays."""
     import msgpack
 
@@ -203,8 +210,47 @@ def read_flax(path: Path) -> Checkpoint:
                     node = node.setdefault(key, {})
                 node[keys[-1]] = value
         except (msgpack.UnpackException, RecursionError, TypeError, ValueError):
-            raise ValueError(
-                f"It is cut off, or is no file of Flax's `to_bytes`. {FORMS}"
+            raise _Unreadable(
+                f"is cut off, or is no file of Flax's `to_bytes`. {FORMS}"
             ) from None
     _check_loaded(size)
-    return Checkpoint(state, [])
+    return state
+
+
+def read_step(path: Path) -> Any:
+    """The state in one checkpoint, which a manager may delete meanwhile."""
+    try:
+        return _read_flax(path) if path.is_file() else _read_orbax(path)
+    except FileNotFoundError:
+        raise _Unreadable("was deleted while it was read.") from None
+
+
+def read_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+    """From a folder of steps, `step` or else the latest that can be read."""
+    if not (steps := list_steps(path)):
+        if step is not None:
+            raise ValueError("It is one checkpoint. --step needs a folder of steps.")
+        try:
+            return Checkpoint(read_step(path), [])
+        except _Unreadable as fault:
+            raise ValueError(f"It {fault}") from None
+    numbers = dict.fromkeys(number for number, _ in steps)
+    if step not in (None, *numbers):
+        raise ValueError(f"It has no step {step}. Its steps are {listed(numbers)}.")
+
+    faults: dict[Path, str] = {}
+    # A manager may replace every step during one read, so each try lists them anew.
+    for _ in range(len(steps) + _MORE_TRIES):
+        untried = [x for x in steps if step in (None, x[0]) and x[1] not in faults]
+        if not untried:
+            break
+        number, latest = untried[0]
+        try:
+            notes = [*faults.values()][:3]
+            notes.append(f"This is the checkpoint of step {number}.")
+            return Checkpoint(read_step(latest), notes)
+        except _Unreadable as fault:
+            faults[latest] = f"Step {number} {fault}"
+        steps = list_steps(path)
+    first, *others = faults.values()
+    raise ValueError(first + " No other step can be read." * bool(others))

@@ -1,5 +1,6 @@
 """Reads the scalars in TensorBoard's event files."""
 
+import array
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,15 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 
 from optax_clip._reporting._files._messages import check_size
-from optax_clip._reporting._files._tables import MOST_BYTES, Filter, Table, progress
+from optax_clip._reporting._files._tables import (
+    MOST_BYTES,
+    MOST_ROWS,
+    Filter,
+    Table,
+    check_count,
+    column_of,
+    progress,
+)
 from optax_clip._reporting._words import quoted
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
@@ -68,9 +77,9 @@ def read_events(files: Sequence[Path], keep: Filter) -> Table:
     size = sum(path.stat().st_size for path in files)
     check_size(size, MOST_BYTES, "Its events take", "Export the scalars as CSV.")
     records = itertools.chain.from_iterable(map(_records, files))
-    steps: list[int] = []
-    # A tag that is not needed has `None`, and the others their scalars by event.
-    scalars: dict[str, dict[int, float] | None] = {}
+    steps = array.array("q")
+    # A tag that is not needed has `None`, and the others their events and scalars.
+    scalars: dict[str, tuple[array.array, array.array] | None] = {}
     for number, record in enumerate(progress("Events read", None, records)):
         try:
             event = Event.FromString(record)
@@ -79,16 +88,14 @@ def read_events(files: Sequence[Path], keep: Filter) -> Table:
         steps.append(event.step)
         for value in event.summary.value[:]:  # A slice is quicker to iterate over.
             if (tag := value.tag) not in scalars:
-                scalars[tag] = {} if keep(tag) else None
-            if (column := scalars[tag]) is not None and (
-                x := _scalar(value)
-            ) is not None:
-                column[number] = x
+                scalars[tag] = (
+                    (array.array("q"), array.array("d")) if keep(tag) else None
+                )
+            if (column := scalars[tag]) and (x := _scalar(value)) is not None:
+                column[0].append(number)
+                column[1].append(x)
+                check_count(len(column[1]), MOST_ROWS, "rows")
 
-    columns = {
-        tag: pd.Series([*column.values()], np.fromiter(column, np.int64), float)
-        for tag, column in scalars.items()
-        if column is not None
-    }
-    columns["step"] = pd.Series(steps, dtype=float)
+    columns = {tag: column_of(x[0], np.array(x[1])) for tag, x in scalars.items() if x}
+    columns["step"] = pd.Series(np.array(steps, float))
     return Table(list(dict.fromkeys([*scalars, "step"])), columns, "event")
