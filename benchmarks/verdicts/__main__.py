@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 import optax_clip as oc
 from benchmarks.verdicts import training
+from benchmarks.verdicts.moving_targets import TASKS
 from benchmarks.verdicts.training import Run
 
 SEEDS = {"tuning": range(8), "reported": range(100, 116)}
@@ -27,7 +28,7 @@ def confusion_table(results: Sequence[Result]) -> Iterator[str]:
     yield f"| truth | scenario | {' | '.join(_STATUSES)} |"
     yield "|---|---|" + "--:|" * len(_STATUSES)
     for truth in _TRUTHS:
-        for scenario in (*training.BENIGN, *training.FAULTS, "**all**"):
+        for scenario in (*training.BENIGN, *TASKS, *training.FAULTS, "**all**"):
             if row := counts[truth, scenario]:
                 cells = " | ".join(str(row[status] or "") for status in _STATUSES)
                 yield f"| {truth} | {scenario} | {cells} |"
@@ -46,6 +47,19 @@ def onset_table(results: Sequence[Result]) -> Iterator[str]:
         yield f"| {' | '.join(map(str, cells))} |"
 
 
+def stopping_table(runs: Sequence[Run]) -> Iterator[str]:
+    """How many sound runs a loop would stop, if it asked every 100 steps."""
+    stopped = collections.defaultdict(list)
+    for run in tqdm([x for x in runs if x.truth == "sound"], "asking"):
+        ends = range(100, len(run.norms) + 1, 100)
+        statuses = (oc.replay(run.norms[:n], run.losses[:n]).status for n in ends)
+        stopped[run.scenario].append(any(x in _STATUSES[-2:] for x in statuses))
+    yield "| scenario | sound runs | stopped on the way |"
+    yield "|---|--:|--:|"
+    for scenario, flags in stopped.items():
+        yield f"| {scenario} | {len(flags)} | {sum(flags)} |"
+
+
 def verdicts(
     out: Path = Path("runs/verdicts"), seeds: Literal["reported", "tuning"] = "reported"
 ) -> None:
@@ -58,6 +72,7 @@ def verdicts(
     runs = list(tqdm(training.runs(SEEDS[seeds], out), "runs"))
     results = [(run, oc.replay(run.norms, run.losses)) for run in runs]
     print(*confusion_table(results), "", *onset_table(results), sep="\n")
+    print("", *stopping_table(runs), sep="\n")
     blind = [(run, oc.replay(run.norms)) for run in runs]
     print("\nWithout the loss:\n", *confusion_table(blind), sep="\n")
 

@@ -14,6 +14,7 @@ import optax
 from jax.typing import ArrayLike
 
 Params = dict[str, jax.Array]
+STEPS = 1500
 _WIDTH, _CLASSES, _LENGTH = 16, 16, 8
 _TEACHERS = np.random.default_rng(0).normal(size=(2, _CLASSES, _CLASSES))
 
@@ -35,11 +36,11 @@ class Model(NamedTuple):
         }
 
     def example_loss(
-        self, params: Params, x: jax.Array, y: jax.Array, is_dead: ArrayLike
+        self, params: Params, x: jax.Array, y: jax.Array, stuck_at: ArrayLike
     ) -> jax.Array:
-        features = jnp.where(
-            is_dead, 0, jax.nn.leaky_relu(self.features(params, x), 0.1)
-        )
+        """Unless `stuck_at` is NaN, all of the last layer's units have that value."""
+        features = jax.nn.leaky_relu(self.features(params, x), 0.1)
+        features = jnp.where(jnp.isnan(stuck_at), features, stuck_at)
         return self.loss(features @ params["head"], y).mean()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,20 @@ import numpy as np
 import optax
 
 import optax_clip as oc
-from benchmarks.verdicts.models import MODELS, Model, Params
+from benchmarks.verdicts.models import MODELS, STEPS, Model, Params
+from benchmarks.verdicts.moving_targets import TASKS
 from examples.common.run import write_atomically
 
-STEPS, _BATCH, _HELD_OUT = 1500, 16, 1024
+_BATCH, _HELD_OUT = 16, 1024
 BENIGN = ("plain", "restarts", "change of data", "noisy loss", "bad batches")
-FAULTS = ("high rate", "rate jumps", "slow blow-up", "NaN for good", "dead gradient")
+FAULTS = (
+    "high rate",
+    "rate jumps",
+    "slow blow-up",
+    "NaN for good",
+    "dead gradient",
+    "noisy collapse",
+)
 
 
 class Plan(NamedTuple):
@@ -29,7 +38,7 @@ class Plan(NamedTuple):
     batch_size: np.ndarray
     has_wrong_targets: np.ndarray
     has_nan_weight: np.ndarray
-    is_dead: np.ndarray
+    stuck_at: np.ndarray
 
 
 class Run(NamedTuple):
@@ -47,7 +56,7 @@ class Run(NamedTuple):
         """It depends on no logged loss or norm."""
         if not self.damage < 0.5:
             return "failed"
-        return "sound" if self.scenario in BENIGN or self.damage < 0.1 else "damaged"
+        return "damaged" if self.scenario in FAULTS and self.damage >= 0.1 else "sound"
 
 
 def plan(name: str, scenario: str, seed: int) -> tuple[Plan, int | None]:
@@ -61,11 +70,12 @@ def plan(name: str, scenario: str, seed: int) -> tuple[Plan, int | None]:
         return warm_up * (0.55 + 0.45 * np.cos(np.pi * (step % period) / period))
 
     rate = cosine(STEPS)
+    noisy = {"batch_size": np.full(STEPS, 2), "rate": rate / 2}
     changes: dict[str, Any] = {
         "plain": {},
         "restarts": {"rate": 2 * cosine(int(rng.integers(200, 750)))},
         "change of data": {"change": rng.uniform(0.1, 0.5) * is_after},
-        "noisy loss": {"batch_size": np.full(STEPS, 2), "rate": rate / 2},
+        "noisy loss": noisy,
         "bad batches": {"has_wrong_targets": rng.random(STEPS) < 0.005},
         "high rate": {"rate": rate * factor},
         "rate jumps": {"rate": rate * factor**is_after},
@@ -73,10 +83,19 @@ def plan(name: str, scenario: str, seed: int) -> tuple[Plan, int | None]:
             "rate": rate * (3 * factor) ** (is_after * (step - start) / (STEPS - start))
         },
         "NaN for good": {"has_nan_weight": is_after},
-        "dead gradient": {"is_dead": is_after},
+        "dead gradient": {"stuck_at": np.where(is_after, 0, np.nan)},
+        "noisy collapse": noisy | {"stuck_at": np.where(is_after, 0.05, np.nan)},
     }
-    plain = Plan(rate, np.zeros(STEPS), np.full(STEPS, _BATCH), never, never, never)
-    first = {"rate jumps": start + 1, "NaN for good": start, "dead gradient": start}
+    plain = Plan(
+        rate,
+        np.zeros(STEPS),
+        np.full(STEPS, _BATCH),
+        never,
+        never,
+        np.full(STEPS, np.nan),
+    )
+    first = dict.fromkeys(["NaN for good", "dead gradient", "noisy collapse"], start)
+    first["rate jumps"] = start + 1
     return plain._replace(**changes[scenario]), first.get(scenario)
 
 
@@ -86,7 +105,9 @@ def _loss(model: Model, params: Params, key: jax.Array, now: Plan, size: int) ->
     params = params | {
         "head": params["head"] * jnp.where(now.has_nan_weight, np.nan, 1)
     }
-    losses = jax.vmap(model.example_loss, (None, 0, 0, None))(params, x, y, now.is_dead)
+    losses = jax.vmap(model.example_loss, (None, 0, 0, None))(
+        params, x, y, now.stuck_at
+    )
     return losses.mean(where=np.arange(size) < now.batch_size)
 
 
@@ -119,10 +140,11 @@ def _train(name: str, seed: int, limit: float, whole: Plan) -> dict[str, jax.Arr
 def _recorded(name: str, scenario: str, seed: int, out: Path) -> dict[str, np.ndarray]:
     path = out / f"{name}_{scenario.replace(' ', '_')}_{seed}.npz"
     if not path.exists():
-        # Runs with an odd seed are clipped.
-        arrays = _train(
-            name, seed, 1.0 if seed % 2 else 1e30, plan(name, scenario, seed)[0]
-        )
+        if name in TASKS:
+            arrays = TASKS[name](seed)
+        else:
+            limit = 1.0 if seed % 2 else 1e30  # Runs with an odd seed are clipped.
+            arrays = _train(name, seed, limit, plan(name, scenario, seed)[0])
         np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
         write_atomically(path, content.getvalue())
     with np.load(path) as arrays:
@@ -141,3 +163,7 @@ def runs(seeds: range, out: Path) -> Iterator[Run]:
                 damage = float((run["trained"] - plain["trained"]) / progress)
                 first = plan(name, scenario, seed)[1]
                 yield Run(name, scenario, run["norms"], run["losses"], damage, first)
+    for name, seed in itertools.product(TASKS, seeds):
+        run = _recorded(name, "plain", seed, out)
+        damage = float(run["trained"] / run["untrained"])
+        yield Run(name, name, run["norms"], run["losses"], damage, None)
