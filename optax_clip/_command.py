@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from optax_clip._reporting._files._columns import Flags
 from optax_clip._reporting._files._messages import FORMS, first_line
 from optax_clip._reporting._paths import report_of_path
 from optax_clip._reporting._report import Report
-from optax_clip._reporting._words import printable
+from optax_clip._reporting._words import number, printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,10 +22,16 @@ def _parser() -> argparse.ArgumentParser:
         "report", help=summary, description=summary, epilog=FORMS, allow_abbrev=False
     )
     add = command.add_argument
-    add("path", metavar="PATH", help="a checkpoint, a log, or a folder of either")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a checkpoint, a log, or a folder of either",
+    )
+    add("--check", action="store_true", help="exit with 1 if a run diverged or stalled")
     add("--plot", type=Path, metavar="FILE", help="save a plot, as in run.png")
     add = command.add_mutually_exclusive_group().add_argument
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add("--json", action="store_true", help="print one line of JSON for each run")
     add("--compare", action="store_true", help="show what each clipper does to a log")
     add = command.add_argument_group("for a checkpoint").add_argument
     add("--step", type=int, help="the step to read (default: the latest)")
@@ -49,10 +55,34 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _as_json(report: Report) -> str:
-    fields = "status", "onset", "steps", "limits", "incidents"
-    values = {x: getattr(report, x) for x in fields} | {"notes": report._notes}
-    return json.dumps(_plain(values), allow_nan=False)
+def _fields(path: str, report: Report) -> dict[str, Any]:
+    public = "status", "onset", "rewind_to", "steps", "limits", "incidents"
+    return {
+        "path": path,
+        **{x: getattr(report, x) for x in public},
+        "reason": report._verdict.reason,
+        "notes": report._notes,
+        "checkpoint": report._checkpoint,
+        "best_loss": report._loss and report._loss.best,
+        "last_loss": report._loss and report._loss.last,
+    }
+
+
+def _table(runs: list[dict[str, Any]]) -> Iterator[str]:
+    """A row for each run. The limit is the one that would clip 10% of the steps."""
+    rows = [["status", "onset", "best loss", "last loss", "limit", "run"]]
+    for run in runs:
+        floats = (
+            run.get("best_loss"),
+            run.get("last_loss"),
+            run.get("limits", {}).get(0.1),
+        )
+        onset = "-" if run.get("onset") is None else f"{run['onset']:,}"
+        figures = ("-" if x is None else number(x) for x in floats)
+        rows.append([run["status"], onset, *figures, printable(run["path"])])
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for status, *cells, path in rows:
+        yield "  ".join([status.ljust(first), *map(str.rjust, cells, widths), path])
 
 
 def _save_plot(report: Report, path: Path) -> None:
@@ -62,23 +92,44 @@ def _save_plot(report: Report, path: Path) -> None:
         raise ValueError(f"Cannot save the plot: {first_line(error)}") from None
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Gives 0 if a report was made, whatever its verdict, and 2 if not."""
-    args = _parser().parse_args(argv)
+def _read(path: str, args: argparse.Namespace) -> tuple[Report | None, dict[str, Any]]:
+    """The report and its fields. An error goes to standard error."""
     flags = Flags(args.norm, args.loss, args.step_column, args.run)
     try:
         report = report_of_path(
-            args.path, args.name, args.step, flags, with_comparison=args.compare
+            path, args.name, args.step, flags, with_comparison=args.compare
         )
         if args.plot:
             _save_plot(report, args.plot)
+        return report, _fields(path, report)
     except (ModuleNotFoundError, OSError, ValueError) as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
-        return 2
+        reason = str(error)
     except MemoryError:
-        print("error: Memory ran out. A log can take up to 4 GB.", file=sys.stderr)
-        return 2
+        reason = f"{path}: Memory ran out. A log can take up to 4 GB."
+    print(printable(f"error: {reason}"), file=sys.stderr)
+    return None, {"path": path, "status": "error", "reason": reason}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Gives 2 after an error, 1 if `--check` finds a lost run, and otherwise 0."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if (is_sweep := len(args.paths) > 1) and (args.plot or args.compare):
+        parser.error("--plot and --compare take one path")
+    runs = []
+    try:
+        for path in args.paths:
+            report, fields = _read(path, args)
+            runs.append(fields)
+            if args.json and (report or is_sweep):
+                print(json.dumps(_plain(fields), allow_nan=False), flush=True)
+            elif report and not is_sweep:
+                print(report)
     except KeyboardInterrupt:
         return 130
-    print(_as_json(report) if args.json else report)
-    return 0
+    if is_sweep and not args.json:
+        print(*_table(runs), sep="\n")
+    statuses = {run["status"] for run in runs}
+    if "error" in statuses:
+        return 2
+    return int(args.check and not statuses.isdisjoint(["diverged", "stalled"]))

@@ -136,9 +136,12 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
     least = min(share, fraction) if is_partial else share
     if steps < _LEAST_STEPS or least < _NEARLY_ALL:
         return lines
+    last = f" The last norm that it saw was {number(metrics['norm'])}." * (
+        not is_partial
+    )
     return lines + _warning(
         "it clips nearly all steps, and not just the unusually large ones. If you did "
-        f"not intend that, raise its {setting}."
+        f"not intend that, raise its {setting}.{last}"
     )
 
 

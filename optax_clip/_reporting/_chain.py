@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from optax_clip._metrics import Found
+from optax_clip._reporting._clock import Clock, read_clock
 from optax_clip._reporting._run import Run
 from optax_clip._reporting._state import State, is_within, scalar
 from optax_clip._reporting._verdict import Skips
-from optax_clip._reporting._words import counted, rounded
+from optax_clip._reporting._words import rounded
 from optax_clip._tree._flat import Keys
 
 
@@ -33,41 +34,12 @@ class Chain:
         self.state = state.around(watcher) if watcher else state
         self.watcher, self.run = watcher, run
         self.guards, self.clippers = self.state.guards, self.state.clippers
+        self.clock = read_clock(state, watcher) or Clock(0, 0)
         self.optimizers = self.state.optimizers()
 
     def _is_beside_watcher(self, record: Found) -> bool:
         own = self.state.accumulators(self.watcher.root if self.watcher else ())
         return self.state.accumulators(record.root) == own
-
-    def how_steps_count(self) -> str | None:
-        """Checkpoints go by the optimizer's steps, which may not be the watcher's."""
-        root = self.watcher.root if self.watcher else ()
-        own = self.state.accumulators(root)
-        if inner := {*self.state.multi_steps} - own:
-            updates = min(self.state.value(*each, "gradient_step") for each in inner)
-            return (
-                "The report's steps are micro-batches. The optimizer has made "
-                f"{counted(updates, 'update')} in all."
-            )
-
-        def skipped(keys: Keys) -> int:
-            return sum(
-                scalar(guard.scalars["skipped_steps"])
-                for guard in self.guards.values()
-                if is_within(keys, guard.root) and not is_within(root, guard.root)
-            )
-
-        totals = (
-            scalar(value) + skipped(keys)
-            for keys, value in self.state.counters.items()
-            if keys[-1] == "count" and self.state.accumulators(keys) == own
-        )
-        if (earlier := min(totals, default=0) - self.run.length) <= 0:
-            return None
-        return (
-            f"The watcher was added after {counted(earlier, 'step')} of the optimizer, "
-            f"so add {earlier:,} to the report's steps."
-        )
 
     def skips(self) -> Skips | None:
         """The longest series of skips in which the run ends, if it ends in any."""
@@ -183,6 +155,17 @@ class Chain:
         clippers = self.clippers.values()
         return not clippers or any("limit" in x.scalars for x in clippers)
 
+    def means(self) -> Run | None:
+        """What a second watcher saw of the accumulated gradients, if there is one."""
+        inner = self.watcher and self.state.watcher_of_means(self.watcher)
+        if (
+            inner
+            and Chain(self.state, inner, run := self.state.run(inner)).why_no_limits()
+            is None
+        ):
+            return run
+        return None
+
     def why_no_limits(self) -> str | None:
         """Why the watcher's norms suit no clipper, or "" if that needs no saying."""
         own = self.state.accumulators(self.watcher.root if self.watcher else ())
@@ -194,8 +177,8 @@ class Chain:
         if not beside and (self.clippers or len(own) < len(self.state.multi_steps)):
             return is_global * (
                 "the watcher sees micro-batches, and the clipper sees their mean, "
-                "whose norm is smaller. A second watcher right before the clipper "
-                "would give limits."
+                "whose norm is smaller. To get limits, put a second watcher before the "
+                'clipper, as in `clip=optax.chain(oc.watch(name="mean"), clipper)`.'
             )
         if self._clipper_before_watcher():
             return ""

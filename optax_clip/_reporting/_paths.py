@@ -8,7 +8,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from optax_clip._reporting._files._checkpoints import is_checkpoint, read_checkpoint
+from optax_clip._reporting._clock import read_clock
+from optax_clip._reporting._files._checkpoints import (
+    is_checkpoint,
+    newest_step,
+    read_checkpoint,
+)
 from optax_clip._reporting._files._columns import Flags
 from optax_clip._reporting._files._messages import FORMS, needs_extra
 from optax_clip._reporting._replay import run_of_log
@@ -38,10 +43,27 @@ def _report_of_restored(state: State, name: str | None) -> Report:
     return report_of_state(state, name)
 
 
+def _safe_step(folder: Path, name: str | None, rewind_to: int) -> int | None:
+    def is_safe(tree: Any) -> bool:
+        state = State(tree)
+        clock = read_clock(state, state.watcher(name) if state.watchers else None)
+        return clock is not None and clock.updates <= rewind_to
+
+    return newest_step(folder, is_safe)
+
+
 def _report_of_checkpoint(path: Path, name: str | None, step: int | None) -> Report:
-    state, notes = read_checkpoint(path, step)
+    state, notes, has_steps = read_checkpoint(path, step)
     try:
-        return with_notes(_report_of_restored(State(state), name), notes)
+        report, safe = _report_of_restored(State(state), name), None
+        if has_steps and report.rewind_to is not None:
+            safe = _safe_step(path, name, report.rewind_to)
+            notes.append(
+                "No checkpoint from before the trouble is left in this folder."
+                if safe is None
+                else f"The newest one from before the trouble is that of step {safe}."
+            )
+        return with_notes(dataclasses.replace(report, _checkpoint=safe), notes)
     except KeyError as error:
         raise ValueError(
             f"Its state lacks {quoted(error.args[0])}. Only a part of the state was "

@@ -78,11 +78,8 @@ def _draw_series(axes: Axes, run: Run, is_loss: bool) -> None:
 def _mark(panels: Sequence[Axes], run: Run, onset: int | None, span: float) -> None:
     """Shades each incident, and numbers those whose numbers would not overlap."""
     top, free = panels[0], -math.inf
-    for incident, _ in run.incidents:
-        first, last = (
-            run.step(incident.step),
-            run.step(incident.step + incident.length - 1),
-        )
+    for incident, peak in run.incidents:
+        first, last = run.step(incident.step), run.step(run.last_raised(incident, peak))
         for axes in panels:
             edges = first - 0.5, last + 0.5
             axes.axvspan(

@@ -10,12 +10,14 @@ import jax
 from optax_clip._reporting import _text
 from optax_clip._reporting._activity import activity_lines
 from optax_clip._reporting._chain import Chain
+from optax_clip._reporting._clock import Clock
 from optax_clip._reporting._decoding import decode
 from optax_clip._reporting._limits import suggest_limits
+from optax_clip._reporting._losses import Course, course
 from optax_clip._reporting._run import Incident, Run
 from optax_clip._reporting._state import State
 from optax_clip._reporting._table import incident_table
-from optax_clip._reporting._verdict import Status, Verdict, judge
+from optax_clip._reporting._verdict import DEAD_UNITS, Status, Verdict, judge
 from optax_clip._reporting._words import printable, wrapped
 from optax_clip._watcher._watch import watch
 
@@ -36,9 +38,13 @@ class Report:
             finite.
         incidents: The worst incidents, in order of step.
         status: "healthy", "recovered" after incidents, "diverged", "stalled" if the
-            last 20 steps or more were skipped or had no gradient, or "unclear".
-        onset: The first step of the trouble that did not end, or `None`. It errs
-            early, so a checkpoint from before it is one to go back to.
+            last 20 steps or more were skipped or had no gradient, or "unclear" if
+            the loss and the norm cannot tell.
+        onset: The first step of the trouble that did not end, or `None`. It errs early.
+        rewind_to: A checkpoint made after at most this many updates is from before the
+            trouble, and before the update that may have caused it. It counts as a
+            training loop does: skipped steps count, and micro-batches do not. For a
+            log it is in the log's steps. It is `None` without an onset.
         limits: For a share of steps, such as 0.1, the limit on the global norm that
             would clip that share of the latest healthy ones. It is empty if no limit
             can be known.
@@ -50,11 +56,14 @@ class Report:
     incidents: list[Incident]
     status: Status
     onset: int | None
+    rewind_to: int | None
     limits: dict[float, float]
     _run: Run
     _verdict: Verdict
     _paragraphs: list[Paragraph]
+    _loss: Course | None = None
     _notes: Sequence[str] = ()
+    _checkpoint: int | None = None
 
     def quantile(self, q: float) -> float:
         """The global norm below which a share `q` of all finite ones lay, within 5%.
@@ -103,28 +112,52 @@ def _in_own_steps(run: Run, incident: Incident) -> Incident:
     return incident._replace(step=first, length=last - first + 1)
 
 
-def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
-    verdict = judge(run, chain.skips() if chain else None)
-    onset = None if verdict.onset is None else run.earliest(verdict.onset)
-    mistakes = list(chain.wrong_orders()) if chain else []
-    if mistakes:
-        advice = verdict.advice * (verdict.status == "diverged")
-        verdict = verdict._replace(advice=f"Put the chain in the right order. {advice}")
-    numbering = chain.how_steps_count() if chain else None
+def _rewind_to(run: Run, onset: int, clock: Clock | None) -> int:
+    if onset == 0:  # The trouble may be older than the watcher or the log.
+        return 0
+    updates = clock.updates_before(onset) if clock else run.earliest(onset)
+    # A log that counts from 1 gives a loss the number of the update after it.
+    counts_from_one = run.step(0) > 0
+    return max(updates - 1 - counts_from_one, 0)
 
-    remarks = list(_text.remarks(run, verdict))
-    why_not = chain.why_no_limits() if chain else None
+
+def _limits(
+    run: Run, verdict: Verdict, chain: Chain | None
+) -> tuple[dict[float, float], str]:
+    """The limits, and a sentence that gives them or says why there are none."""
+    onset, why_not = verdict.onset, chain.why_no_limits() if chain else None
+    before = None if onset is None else run.earliest(onset)
     # No limit helps a run without a gradient.
-    is_dead = verdict.status == "stalled" and run.window[-1, 0] == 0
-    limits = (
-        {}
-        if is_dead or run.is_clipped or why_not is not None
-        else suggest_limits(run, verdict.onset)
-    )
-    if limits and (chain is None or chain.takes_global_limit()):
-        remarks.append(_text.limits_sentence(limits, onset))
-    elif why_not and remarks:
-        remarks.append(f"No limit is offered, because {why_not}")
+    if run.is_clipped or verdict.advice == DEAD_UNITS:
+        return {}, ""
+    if chain and (means := chain.means()):
+        if onset is not None:
+            since = chain.clock.updates - chain.clock.updates_before(onset)
+            onset = max(means.length - since, 0)
+        run = means
+    elif why_not is not None:
+        return {}, f"No limit is offered, because {why_not}" * bool(why_not)
+    limits = suggest_limits(run, onset)
+    is_of_use = limits and (chain is None or chain.takes_global_limit())
+    return limits, _text.limits_sentence(limits, before) if is_of_use else ""
+
+
+def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
+    verdict, loss = judge(run, chain.skips() if chain else None), course(run.rows)
+    clock, onset, rewind_to = chain.clock if chain else None, None, None
+    if verdict.onset is not None:
+        onset = run.earliest(verdict.onset)
+        rewind_to = _rewind_to(run, verdict.onset, clock)
+    advice = [verdict.advice, _text.way_back(run, verdict, rewind_to, clock)]
+    if mistakes := list(chain.wrong_orders()) if chain else []:
+        advice = [
+            "Put the chain in the right order.",
+            *advice * (verdict.status == "diverged"),
+        ]
+    opening = _text.headline(run, verdict), _text.loss_sentence(loss), *advice
+    limits, on_limits = _limits(run, verdict, chain)
+    if remarks := list(_text.remarks(run, verdict)):
+        remarks.append(on_limits)
 
     def lines(sentences: Iterable[str]) -> Iterator[str]:
         for sentence in sentences:
@@ -137,11 +170,16 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
         incidents=[_in_own_steps(run, incident) for incident, _ in run.incidents],
         status=verdict.status,
         onset=onset,
+        rewind_to=rewind_to,
         limits=limits,
         _run=run,
         _verdict=verdict,
+        _loss=loss,
         _paragraphs=[
-            [*_text.verdict_lines(run, verdict), *wrapped(numbering or "", later="")],
+            [
+                *wrapped(" ".join(filter(None, opening)), later=""),
+                *wrapped(_text.how_steps_count(clock), later=""),
+            ],
             [*lines(f"Wrong order: {mistake}" for mistake in mistakes)],
             [*_text.summary(name, run), *(activity_lines(chain) if chain else ())],
             incident_table(run, verdict.onset),
@@ -160,11 +198,13 @@ def report_without_watcher(state: State) -> Report:
         "Use `optax_clip.protect`, and `migrate` the state to it.",
     )
     paragraphs: list[Paragraph] = [
-        _text.verdict_lines(run, verdict),
+        wrapped(f"{_text.headline(run, verdict)} {verdict.advice}", later=""),
         [*activity_lines(chain)],
     ]
     paragraphs += (wrapped(f"Wrong order: {x}") for x in chain.wrong_orders())
-    return Report("", 0, 0, [], verdict.status, None, {}, run, verdict, paragraphs)
+    return Report(
+        "", 0, 0, [], verdict.status, None, None, {}, run, verdict, paragraphs
+    )
 
 
 def report_of_state(state: State, name: str | None) -> Report:

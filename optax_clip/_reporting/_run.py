@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optax_clip._reporting._rises import ERRORS, LEAST_ROWS, mostly_from, noise
 from optax_clip._watcher._incidents import BINS_PER_DOUBLING
 
 # An incident's usual norm and loss are means over about this many steps before it.
@@ -151,6 +152,23 @@ class Run:
             return None
         reach = onset + _USUAL_STEPS + onset // 200
         return next((x for x, _ in self.incidents if onset <= x.step <= reach), None)
+
+    def last_raised(self, incident: Incident, peak: Peak) -> int:
+        """The last step of an incident, with hindsight.
+
+        The watcher takes a rise that lasts for a new level, and ends the incident.
+        """
+        end = incident.step + incident.length
+        steps, norms, losses = self.rows.take(self.rows.steps >= end)
+        is_up = np.zeros(len(steps), bool)
+        if incident.norm > 2 * incident.usual > 0:
+            is_up |= norms > math.sqrt(incident.norm) * math.sqrt(incident.usual)
+        jump = peak.loss - peak.usual_loss
+        if jump > ERRORS * noise(np.clip(losses[np.isfinite(losses)], -1e300, 1e300)):
+            is_up |= losses > peak.usual_loss + jump / 2
+        count = len(is_up) - mostly_from(is_up[::-1])
+        is_sure = count >= LEAST_ROWS and is_up[0]
+        return int(steps[count - 1]) if is_sure else end - 1
 
     def quantile(self, q: float, counts: np.ndarray | None = None) -> float:
         """That of all finite norms, or of other `counts` for the histogram's bins."""

@@ -19,8 +19,7 @@ from optax_clip._tree._flat import Keys, flatten, join
 _WRAPPERS = ("inner_state", "inner_opt_state")
 # The fields by which the state of an optimizer with momentum is known.
 _MOMENTS = {"mu", "nu", "trace"}
-# The report compares these counters of Optax with a guard's and a watcher's steps.
-_COUNTERS = {"step", "count", "mini_step", "gradient_step"}
+_COUNTERS = {"step", "count", "mini_step", "gradient_step", "skipped_steps", "streak"}
 
 
 def is_within(keys: Keys, root: Keys) -> bool:
@@ -39,6 +38,11 @@ def _unboxed(keys: Keys) -> Keys:
 
 def _is_counter(keys: Keys) -> bool:
     return not _COUNTERS.isdisjoint(_unboxed(keys)[-1:])
+
+
+def counters(paths: Collection[Keys]) -> set[Keys]:
+    """Those of a checkpoint's key paths that tell how far its run had come."""
+    return set(filter(_is_counter, paths))
 
 
 def needed(paths: Collection[Keys]) -> set[Keys]:
@@ -64,7 +68,7 @@ class State:
 
     def __init__(self, tree: Any, root: Keys = ()) -> None:
         flat = flatten(tree)
-        self._tree, self._root = tree, root
+        self._tree, self.root = tree, root
         self.arrays = {
             _unboxed(keys): value
             for keys, value in zip(flat.keys, flat.values, strict=True)
@@ -90,14 +94,14 @@ class State:
         root = record.root[:-1]
         while root and (str(root[-1]).isdecimal() or root[-1] in _WRAPPERS):
             root = root[:-1]
-        return self if root == self._root else State(self._tree, root)
+        return self if root == self.root else State(self._tree, root)
 
     def optimizers(self) -> set[Keys]:
         """The states that have moments or a count, but for those of schedules."""
         with_moments = {
-            keys[: keys.index(field, len(self._root))]
+            keys[: keys.index(field, len(self.root))]
             for keys in self.arrays
-            for field in _MOMENTS.intersection(keys[len(self._root) :])
+            for field in _MOMENTS.intersection(keys[len(self.root) :])
             if "clip_metrics" not in keys and "acc_grads" not in keys
         }
         injected = {
@@ -121,6 +125,10 @@ class State:
         """A part of a guard's history, in which the newest value comes first."""
         values = np.asarray(self.arrays[*guard.root, "history", series, key])
         return values[(0,) * len(guard.device_shape)]
+
+    def window_length(self, guard: Found) -> int:
+        """The `accumulate` of a guard's `protect`, or 0 if the state does not say."""
+        return -min(self.value(*guard.root, "history", "losses", "streak"), 0)
 
     def watcher_of_means(self, watcher: Found) -> Found | None:
         """The first watcher in an accumulator that comes after `watcher`, if any."""

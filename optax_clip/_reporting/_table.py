@@ -88,10 +88,8 @@ def _rows(incident: Incident, peak: Peak, steps: str, in_full: bool) -> Iterator
             yield _remark("later not finite")
 
 
-def _steps(run: Run, incident: Incident, onset: int | None) -> str:
-    first = run.step(incident.step)
-    last = run.step(incident.step + incident.length - 1)
-    # The watcher takes a lasting rise for a new level, but hindsight knows better.
+def _steps(run: Run, incident: Incident, peak: Peak, onset: int | None) -> str:
+    first, last = run.step(incident.step), run.step(run.last_raised(incident, peak))
     is_over = incident.step + incident.length < run.length
     if is_over and incident is run.incident_at(onset):
         return f"{first} (onset)"
@@ -121,7 +119,7 @@ def incident_table(run: Run, onset: int | None) -> list[str]:
         header = ("step", "where", "norm", "usual", "ratio")
         rows: list[Row] = [header + ("loss", "usual loss") * has_loss]
         for incident, peak in shown:
-            steps = _steps(run, incident, onset)
+            steps = _steps(run, incident, peak, onset)
             rows += _rows(incident, peak, steps, len(shown) <= _MOST_IN_FULL)
         lines += _aligned(rows)
     if overflows:

@@ -6,14 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from optax_clip._reporting._clock import Clock
+from optax_clip._reporting._losses import LASTING_STEPS, Course
 from optax_clip._reporting._run import Run
-from optax_clip._reporting._verdict import (
-    GO_BACK,
-    LASTING_STEPS,
-    Verdict,
-    early_jump,
-    norm_rise,
-)
+from optax_clip._reporting._verdict import Verdict, early_jump, norm_rise
 from optax_clip._reporting._words import counted, number, percent, rounded, wrapped
 from optax_clip._watcher._timeline import LAYERS
 
@@ -22,15 +18,64 @@ _DRIFT = 2.0
 _MOST_NAMED = 3
 
 
-def verdict_lines(run: Run, verdict: Verdict) -> list[str]:
-    onset = None if verdict.onset is None else run.earliest(verdict.onset)
-    since = f" from step {onset:,}" if verdict.onset and onset is not None else ""
-    text = f"{verdict.status.capitalize()}{since}: {verdict.reason}."
-    advice = verdict.advice
-    if verdict.onset == 0:
-        advice = advice.replace(GO_BACK, "Start again")
-        advice = advice.replace(GO_BACK.lower(), "start again")
-    return wrapped(f"{text} {advice.format(onset=onset)}", later="")
+def headline(run: Run, verdict: Verdict) -> str:
+    since = f" from step {run.earliest(verdict.onset):,}" if verdict.onset else ""
+    return f"{verdict.status.capitalize()}{since}: {verdict.reason}."
+
+
+def loss_sentence(loss: Course | None) -> str:
+    if loss is None:
+        return ""
+    first, best, last = map(number, loss[:3])
+    if not loss.has_fallen:
+        return (
+            f"The loss did not clearly fall: it began at {first}, and ended at {last}."
+        )
+    if best == last:
+        return f"The loss fell from {first} to {last}."
+    return f"The loss fell from {first} to {best} at best, and ended at {last}."
+
+
+def way_back(
+    run: Run, verdict: Verdict, rewind_to: int | None, clock: Clock | None
+) -> str:
+    """Which checkpoint is safe, and what to change after going back to it."""
+    if verdict.onset is None or rewind_to is None:
+        return ""
+    when = f"from step {rewind_to:,} or earlier"
+    if run.log_steps is None:
+        when = f"made after at most {counted(rewind_to, 'update')}"
+    if clock and clock.steps_per_update > 1:
+        when += f" ({rewind_to * clock.steps_per_update:,} micro-batches)"
+    if verdict.status == "unclear":
+        return f"Keep a checkpoint {when}." if rewind_to else ""
+    if not rewind_to:
+        return "Start again, with a lower learning rate if the data is sound."
+    if not verdict.is_sudden:
+        return (
+            f"Go back to a checkpoint {when}. It began gradually, so lower the "
+            "learning rate."
+        )
+    return (
+        f"Go back to a checkpoint {when}. It began suddenly, so look at the batches "
+        f"from step {run.earliest(verdict.onset):,} on, and skip them. Lower the "
+        "learning rate only if it comes back."
+    )
+
+
+def how_steps_count(clock: Clock | None) -> str:
+    """Checkpoints go by updates, which may not be the watcher's steps."""
+    if clock and clock.steps_per_update > 1:
+        return (
+            "The report's steps are micro-batches. The optimizer has made "
+            f"{counted(clock.updates, 'update')} in all."
+        )
+    if clock and (earlier := clock.updates - clock.steps) > 0:
+        return (
+            f"The watcher was added after {counted(earlier, 'step')} of the optimizer, "
+            f"so add {earlier:,} to the report's steps."
+        )
+    return ""
 
 
 def summary(name: str, run: Run) -> list[str]:
@@ -80,8 +125,8 @@ def _drift(run: Run, onset: int | None) -> str | None:
         layers, now = np.array([usual[path] for path in run.paths]), math.nan
 
     rise, start, step = norm_rise(rows), "", 0
-    if rise and rise.size >= math.log10(_DRIFT) and not rise.has_precedent:
-        (was, now), step = np.exp([rise.best, rise.last]), rise.best_step
+    if rise and rise.gap >= math.log(_DRIFT) and not rise.has_precedent:
+        (was, now), step = np.exp([rise.best, rise.last]), rise.steps[rise.best_row]
         start = f" near step {run.step(step):,}"
     is_slow = run.step(rows.steps.max(initial=0)) - run.step(step) >= LASTING_STEPS
     if not (is_slow and now >= _DRIFT * was > 0):

@@ -1,48 +1,52 @@
-"""Says how a run ended. A state and a log go through the same rules."""
+"""Says how a run ended. A state and a log go through the same rules.
+
+Each rule looks for one kind of trouble. It says "diverged" or "stalled" only if no
+healthy run would look the same, and otherwise "unclear".
+"""
 
 import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from optax_clip._reporting._losses import (
+    LARGE_FACTOR,
+    LASTING_STEPS,
+    Course,
+    course,
+    finite_losses,
+    is_harmless,
+    why_unsure,
+)
 from optax_clip._reporting._rises import (
     LEAST_ROWS,
+    LEVEL_ROWS,
     Rise,
     find_rise,
-    noise_of,
+    mostly_from,
     tail_length,
 )
 from optax_clip._reporting._run import Rows, Run
-from optax_clip._reporting._words import counted, number, percent
+from optax_clip._reporting._words import apart, counted, number, percent
 from optax_clip._watcher._incidents import WARMUP
 
 Status = Literal["healthy", "recovered", "diverged", "stalled", "unclear"]
 
-# Trouble that has lasted this many steps is taken to stay.
-LASTING_STEPS = 20
-# A rise of the loss of the first size is a divergence, and one of the second is so even
-# if the loss is falling again.
-_LARGE_RISE, _HOPELESS_RISE = 1 / 3, 3.0
-_LARGE_NORM_RISE = 10.0
-# A loss has jumped if it stays above its earlier values by this many times its noise.
-_LEAST_JUMP = 4.0
-# Early in a run, a norm stands out only at this many times all before it.
-_EARLY_JUMP = 100.0
+# At this share of its first level, a gradient is lost in the rounding of float32.
+_VANISHED = 1e-6
 
-GO_BACK = "Go back to a checkpoint from before step {onset:,}"
-_LOWER_RATE = f"{GO_BACK}, and try a lower learning rate."
-_UNLESS_CHANGED = (
-    f"Unless the data or the schedule changed there: {_LOWER_RATE.lower()}"
-)
-_WAIT = "Keep the older checkpoints, and ask again after more steps."
+DEAD_UNITS = "Look for dead units, a `stop_gradient` or a loss that underflows."
+_WAIT = "Ask again after more steps."
+_SEE_LOSS = "Only the loss can tell whether that did harm."
+_EVALUATE = "A held-out metric or the return would settle it."
 
 
 class Verdict(NamedTuple):
     status: Status
     reason: str
     advice: str = ""
-    """It may hold `{onset}`."""
     onset: int | None = None
+    is_sudden: bool = True
 
 
 class Skips(NamedTuple):
@@ -54,30 +58,139 @@ class Skips(NamedTuple):
     """Whether a NaN stays in a `MultiSteps` around the guard, and not in weights."""
 
 
-def _lasts(run: Run, rows: int) -> bool:
-    """Whether so many last rows are enough to judge. A log may leave steps out."""
-    rows = min(rows, run.length)
-    if rows < LEAST_ROWS:
+def _lasts(run: Run, first: int) -> bool:
+    """Whether the steps from `first` on are enough to judge. A log may have gaps."""
+    if run.length - first < LEAST_ROWS:
         return False
-    return run.step(run.length - 1) - run.step(run.length - rows) + 1 >= LASTING_STEPS
+    return run.step(run.length - 1) - run.step(first) + 1 >= LASTING_STEPS
 
 
-def _tail(run: Run, rows: Rows, flags: np.ndarray, most: int) -> int:
-    """For how many last steps `flags` may hold, given that `most` steps have them."""
-    count = tail_length(flags)
-    start = int(rows.steps[-count - 1]) + 1 if count < len(flags) else 0
-    return min(run.length - start, most) if count else 0
+def _after(rows: Rows, row: int) -> int:
+    """The first step that may be like a row, since those between rows are unknown."""
+    return int(rows.steps[row - 1]) + 1 if row else 0
 
 
-def _last(run: Run, count: int) -> str:
-    noun = "step" if run.log_steps is None else "row"
+def _last(run: Run, first: int) -> str:
+    count, noun = run.length - first, "step" if run.log_steps is None else "row"
     return f"the last {noun if count == 1 else counted(count, noun)}"
+
+
+def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
+    is_bad, loss = rows.is_nonfinite, rows.losses[-1]
+    if (start := mostly_from(is_bad)) == len(is_bad):
+        return None
+    since = course(rows.take(slice(start, None)))
+    if not skips and np.isfinite(loss) and since and since.has_fallen:
+        return None  # A mean over steps of which a loss scaler skipped some.
+    onset = _after(rows, start)
+    unbroken = _after(rows, len(is_bad) - tail_length(is_bad))
+    unbroken = max(unbroken, run.length - run.nonfinite_steps)
+    onset = unbroken if is_bad[start:].all() else onset
+    what = "loss" if np.isinf(loss) else "gradient"
+    reason = f"the {what} was not finite in {_last(run, unbroken)}"
+    if _lasts(run, unbroken):
+        if skips and (np.isfinite(loss) or skips.in_accumulator):
+            advice = "The backward pass may have overflowed."
+            return Verdict("stalled", f"{reason}, which were skipped", advice, onset)
+        if np.isfinite(loss) and np.isinf(rows.norms[-1]):
+            advice = "A loss scaler may have skipped all steps, or one in each row."
+            return Verdict("unclear", f"{reason}, but the loss was", advice, onset)
+    elif _lasts(run, onset):
+        reason = f"about {percent(is_bad[start:].mean())} of the steps were not finite"
+        return Verdict("unclear", reason, "Look at any loss scale.", onset)
+    elif any(
+        run.length - onset <= x.length < run.length - x.step
+        and (peak.loss == math.inf if what == "loss" else peak.is_nonfinite)
+        for x, peak in run.incidents
+    ):
+        return None  # It has come back from as many such steps before.
+    elif skips or np.isfinite(loss) or (np.isnan(loss) and np.isinf(rows.norms[-1])):
+        return Verdict("unclear", f"{reason}, so it is too early to tell", _WAIT, onset)
+    return Verdict("diverged", reason, onset=onset)
+
+
+def _skipped(run: Run, skips: Skips | None) -> Verdict | None:
+    if not (skips and _lasts(run, onset := run.length - skips.steps)):
+        return None
+    reason = f"the guard skipped {_last(run, onset)}, because {skips.cause}"
+    return Verdict("stalled", reason, "If they are healthy, loosen the guard.", onset)
+
+
+def _vanished(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
+    first = rows.norms[(rows.norms > 0) & np.isfinite(rows.norms)][:LEVEL_ROWS]
+    is_fitted = loss and loss.is_fitted
+    least = _VANISHED * np.median(first) if len(first) and not is_fitted else 0
+    is_gone = rows.norms <= least
+    start = mostly_from(is_gone)
+    onset = _after(rows, start)
+    if not least and is_gone[start:].all():
+        onset = max(onset, run.length - int(run.histogram[0]))
+    if start == len(is_gone) or not _lasts(run, onset):
+        return None
+    size = rows.norms[start:][is_gone[start:]].max()
+    how = f"at most {number(size)}" if size else "exactly zero"
+    most = "" if is_gone[start:].all() else "most of "
+    reason = f"the gradient was {how} in {most}{_last(run, onset)}"
+    # Sparse rewards leave gaps in the gradient, but the objective then starts at zero.
+    never_learned = loss and loss.first and not loss.has_fallen
+    is_sure = 2 * tail_length(is_gone) > len(is_gone) - start or (
+        never_learned and 2 * onset < run.length
+    )
+    return Verdict("stalled" if is_sure else "unclear", reason, DEAD_UNITS, onset)
+
+
+def _frozen(run: Run, rows: Rows) -> Verdict | None:
+    is_same = (rows.losses == 0) & np.isclose(rows.norms, rows.norms[-1], atol=0)
+    count = tail_length(is_same)
+    if count < LEAST_ROWS or not _lasts(
+        run, onset := _after(rows, len(is_same) - count)
+    ):
+        return None
+    reason = (
+        f"the loss was exactly 0 and the norm exactly "
+        f"{rows.norms[-1]:g} in {_last(run, onset)}"
+    )
+    advice = "Some trainers log NaN like that. Look at the weights."
+    return Verdict("unclear", reason, advice, onset)
+
+
+def _risen_loss(run: Run, rows: Rows) -> Verdict | None:
+    steps, norms, losses = finite_losses(rows)
+    if not (rise := find_rise(steps, losses)) or is_harmless(run, rise):
+        return None
+    reason = "the loss rose from {} to {}".format(*apart(rise.best, rise.last))
+    verdict = Verdict("unclear", reason, _EVALUATE, rise.onset, rise.is_sudden)
+    if not _lasts(run, steps[rise.start]):
+        return verdict._replace(reason=f"{reason}, but only just now", advice=_WAIT)
+    if doubt := why_unsure(run, rise, norms):
+        return verdict._replace(reason=f"{reason}, but {doubt}")
+    return verdict._replace(status="diverged", advice="")
 
 
 def norm_rise(rows: Rows) -> Rise | None:
     """It is measured in the logarithm of the norm."""
-    rows = rows.take(np.isfinite(rows.norms) & (rows.norms > 0))
-    return find_rise(rows.steps, np.log(rows.norms), is_loss=False)
+    steps, norms, _ = rows.take(np.isfinite(rows.norms) & (rows.norms > 0))
+    return find_rise(steps, np.log(norms), math.log(LARGE_FACTOR))
+
+
+def _risen_norm(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
+    """A norm may grow as a run learns, so this looks only at the steps after that."""
+    if loss and loss.is_fitted:
+        return None
+    rise = norm_rise(rows.take(rows.steps >= (loss.improved_until if loss else 0)))
+    was, now = run.earlier_and_last_norms()
+    if rise and rise.gap >= rise.scale and not rise.has_precedent:
+        (was, now), when = np.exp([rise.best, rise.last]), (rise.onset, rise.is_sudden)
+    elif now / LARGE_FACTOR >= was > 0:
+        when = 0, False
+    else:
+        return None
+    reason = f"the norm rose from {number(was)} to {number(now)} and stayed there"
+    if loss:
+        return Verdict(
+            "unclear", f"{reason}, with no gain in the loss", _EVALUATE, *when
+        )
+    return Verdict("unclear", reason, _SEE_LOSS, *when)
 
 
 def early_jump(run: Run) -> str | None:
@@ -85,167 +198,39 @@ def early_jump(run: Run) -> str | None:
     if run.incident_count or not run.is_whole:
         return None
     steps, norms, _ = run.rows.take(run.rows.norms > 0)
-    for row in range(1, min(WARMUP, len(norms))):
-        before = norms[:row].max()
-        # A norm that rises to its usual level in a warm-up is no spike.
-        if norms[row] / _EARLY_JUMP > max(before, run.quantile(0.75)):
-            return (
-                f"norm jumped from {number(before)} to {number(norms[row])} in step "
-                f"{run.step(steps[row]):,}, too early to count as an incident"
-            )
-    return None
-
-
-def _finite_losses(rows: Rows) -> Rows:
-    rows = rows.take(np.isfinite(rows.losses))
-    # This keeps their sums and differences finite.
-    return rows._replace(losses=np.clip(rows.losses, -1e300, 1e300))
-
-
-def _usable_losses(rows: Rows) -> Rows:
-    """The rows with a finite loss, or none if the loss is no measure of progress."""
-    rows = _finite_losses(rows)
-    sizes = np.abs(rows.losses)
-    # A policy's objective starts at zero, up to rounding, and healthy ones rise.
-    if len(sizes) and sizes[0] <= min(1e-6, 1e-3 * np.median(sizes)):
-        return rows.take(slice(0))
-    return rows
-
-
-def _longest_overflow(run: Run, of_loss: bool) -> int:
-    """The longest incident that was not finite, and from which the run came back."""
-    lengths = (
-        incident.length
-        for incident, peak in run.incidents
-        if incident.step + incident.length < run.length
-        and (peak.loss == math.inf if of_loss else peak.is_nonfinite)
-    )
-    return max(lengths, default=0)
-
-
-def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
-    count = _tail(run, rows, rows.is_nonfinite, run.nonfinite_steps)
-    if not count:
-        return None
-    onset, loss = run.length - count, rows.losses[-1]
-    what = "loss" if np.isinf(loss) else "gradient"
-    reason = f"the {what} was not finite in {_last(run, count)}"
-    if _lasts(run, count):
-        if skips and (np.isfinite(loss) or skips.in_accumulator):
-            advice = f"{GO_BACK}, or look for an overflow in the backward pass."
-            return Verdict("stalled", f"{reason}, which were skipped", advice, onset)
-    elif count <= _longest_overflow(run, of_loss=what == "loss"):
-        return None
-    elif skips or np.isfinite(loss):
-        return Verdict("unclear", f"{reason}, so it is too early to tell", _WAIT, onset)
-    return Verdict("diverged", reason, _LOWER_RATE, onset)
-
-
-def _mostly_nonfinite(run: Run, rows: Rows) -> Verdict | None:
-    """A few finite steps among many that are not finite are no recovery."""
-    is_bad = rows.is_nonfinite
-    start = len(is_bad) - 1 - np.argmax(np.cumsum(np.where(is_bad, 1, -1)[::-1]))
-    onset = int(rows.steps[start - 1]) + 1 if start else 0
-    share = is_bad[start:].mean()
-    is_mostly_bad = is_bad[-LASTING_STEPS:].mean() > 0.5
-    if not is_mostly_bad or share == 1 or not _lasts(run, run.length - onset):
-        return None
-    reason = f"about {percent(share)} of the latest steps were not finite"
-    advice = f"Look at any loss scale. If it goes on: {_LOWER_RATE.lower()}"
-    return Verdict("unclear", reason, advice, onset)
-
-
-def _stall(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
-    zeros = _tail(run, rows, rows.norms == 0, int(run.histogram[0]))
-    if _lasts(run, zeros):
-        advice = "Look for dead units, a `stop_gradient` or a loss that underflows."
-        if zeros < run.length:
-            advice += f" {GO_BACK}."
-        reason = f"the gradient was exactly zero in {_last(run, zeros)}"
-        return Verdict("stalled", reason, advice, run.length - zeros)
-    if skips and _lasts(run, skips.steps):
-        reason = f"the guard skipped {_last(run, skips.steps)}, because {skips.cause}"
-        advice = f"{GO_BACK}, or loosen the guard if those steps are healthy."
-        return Verdict("stalled", reason, advice, run.length - skips.steps)
-    return None
-
-
-def _loss_verdict(run: Run, rows: Rows, has_large_norm: bool) -> Verdict | None:
-    rise = find_rise(rows.steps, rows.losses, is_loss=True)
-    if rise is None:
-        return None
-    reason = f"the loss rose from {number(rise.best)} and ended at {number(rise.last)}"
-    once_trained = rise.onset > run.length / 4
-    if not _lasts(run, rise.rows):
-        doubt = "but it is too early to tell whether it will come back"
-    elif rise.has_precedent:
-        doubt = "but it has come back from such a rise before"
-    elif rise.is_receding and rise.size < _HOPELESS_RISE and once_trained:
-        doubt = "but it is falling again"
-    elif rise.size < _LARGE_RISE and not has_large_norm:
-        reason += ", which is not far"
-        return Verdict("unclear", reason, _UNLESS_CHANGED, rise.onset)
-    else:
-        return Verdict("diverged", reason, _LOWER_RATE, rise.onset)
-    return Verdict("unclear", f"{reason}, {doubt}", _WAIT, rise.onset)
-
-
-def _rise(run: Run, rows: Rows) -> Verdict | None:
-    """Where the loss is known, the loss decides."""
-    rise, losses = norm_rise(rows), _usable_losses(rows)
-    factor = math.exp(min(rise.last - rise.best, 700)) if rise else 1
-    is_large = factor >= _LARGE_NORM_RISE
-    if len(losses.steps) and (verdict := _loss_verdict(run, losses, is_large)):
-        return verdict
-    has_earlier_loss = rise and np.any(losses.steps < rise.onset)
-    if rise and is_large and not rise.has_precedent and not has_earlier_loss:
-        reason = (
-            f"the norm rose {number(factor)}-fold and stayed there, and without an "
-            "earlier loss to compare with, that may or may not be harmful"
+    # A norm that rises to its usual level in a warm-up is no spike.
+    before = np.maximum.accumulate(norms[: WARMUP - 1])[: len(norms) - 1]
+    after = norms[1 : len(before) + 1]
+    for row in np.flatnonzero(
+        after / LARGE_FACTOR**2 > np.fmax(before, run.quantile(0.75))
+    ):
+        return (
+            f"norm jumped from {number(before[row])} to {number(after[row])} in step "
+            f"{run.step(steps[row + 1]):,}, too early to count as an incident"
         )
-        advice = f"Look at the loss. If it rose too: {_LOWER_RATE.lower()}"
-        return Verdict("unclear", reason, advice, rise.onset)
     return None
 
 
-def _lasting_jump(run: Run) -> Verdict | None:
-    """A run has not recovered if its loss stays up after an incident, even a little."""
-    steps, _, losses = _finite_losses(run.rows)
-    for incident, _ in run.incidents:
-        before = losses[steps < incident.step][-LASTING_STEPS:]
-        after = losses[steps >= incident.step]
-        if len(before) < LEAST_ROWS or not _lasts(run, len(after)):
-            continue
-        noise = max(noise_of(before), noise_of(after))
-        if after.min() - before.max() > _LEAST_JUMP * noise:
-            reason = (
-                f"the loss jumped from {number(np.median(before))} to "
-                f"{number(np.median(after))} and did not come back"
-            )
-            return Verdict("unclear", reason, _UNLESS_CHANGED, incident.step)
-    return None
-
-
-def _too_little(run: Run) -> Verdict | None:
+def _too_little(run: Run, loss: Course | None) -> Verdict | None:
+    if run.length < 2 * LEAST_ROWS or not _lasts(run, 0):
+        return Verdict("unclear", "the run is too short to tell")
+    advice = "A log may leave NaN out, so the run may have failed there."
     if run.log_end is not None:
         reason = f"the log goes on to step {run.log_end:,}, but its norms end here"
-        return Verdict("unclear", reason, "They may have been NaN.", run.length)
-    if run.length < 2 * LEAST_ROWS or not _lasts(run, run.length):
-        return Verdict("unclear", "the run is too short to tell")
+        return Verdict("unclear", reason, advice, run.length)
+    if loss and run.log_rows:
+        given = np.flatnonzero(~np.isnan(run.log_rows.losses))
+        missing = run.length - (onset := int(given[-1]) + 1)
+        if missing >= 2 * np.diff(given[-10:]).max(initial=1):
+            return Verdict(
+                "unclear", f"{_last(run, onset)} have no loss", advice, onset
+            )
     for incident, peak in run.incidents[-1:]:
         if incident.step + incident.length == run.length and not peak.is_nonfinite:
             reason = "the run ends in an incident, so it is too early to tell"
             return Verdict("unclear", reason, _WAIT, incident.step)
-    was, now = run.earlier_and_last_norms()
-    if now / _LARGE_NORM_RISE >= was > 0:
-        reason = (
-            f"the norm is {number(now / was)} times as high as it once was, and "
-            "without a timeline the watcher cannot tell what that did to the loss"
-        )
-        return Verdict("unclear", reason, "Look at the loss.", 0)
-    if np.isnan(run.rows.losses).all() and (jump := early_jump(run)):
-        reason = f"the {jump}, and only the loss can tell whether that did harm"
-        return Verdict("unclear", reason, "Look at the loss.")
+    if not loss and (jump := early_jump(run)):
+        return Verdict("unclear", f"the {jump}", _SEE_LOSS)
     return None
 
 
@@ -261,19 +246,21 @@ def judge(run: Run, skips: Skips | None = None) -> Verdict:
     """The first rule that is sure gives the status, and the earliest the onset."""
     if not run.length:
         return Verdict("unclear", "no step has been recorded")
-    rows = run.evidence()
+    rows, loss = run.evidence(), course(run.rows)
     found = (
-        _mostly_nonfinite(run, rows),
         _nonfinite(run, rows, skips),
-        _stall(run, rows, skips),
-        _rise(run, rows),
+        _vanished(run, rows, loss),
+        _skipped(run, skips),
+        _risen_loss(run, rows),
+        _frozen(run, rows),
     )
-    verdicts = sorted(filter(None, found), key=lambda x: x.status == "unclear")
-    if verdicts:
-        onset = min(x.onset for x in verdicts if x.onset is not None)
-        return verdicts[0]._replace(onset=_with_incidents(run, onset))
-    if verdict := _lasting_jump(run) or _too_little(run):
-        return verdict
+    if verdicts := [*filter(None, found)]:
+        verdict = min(verdicts, key=lambda x: x.status == "unclear")
+        *_, onset, is_sudden = min(verdicts, key=lambda x: x.onset or 0)
+        onset = _with_incidents(run, onset or 0)
+        return verdict._replace(onset=onset, is_sudden=is_sudden)
+    if doubt := _risen_norm(run, rows, loss) or _too_little(run, loss):
+        return doubt
     if count := run.incident_count:
         reason = f"the run went on as before after {counted(count, 'incident')}"
         return Verdict("recovered", reason)

@@ -1,5 +1,6 @@
 """Spells numbers and names for a terminal."""
 
+import math
 import textwrap
 from collections.abc import Iterable
 
@@ -12,6 +13,14 @@ def counted(count: int, noun: str) -> str:
 
 def number(x: float) -> str:
     return f"{x:.0f}" if 100 <= abs(x) < 1e5 else f"{x:.3g}"
+
+
+def apart(a: float, b: float) -> tuple[str, str]:
+    """Two numbers, with enough digits to show how far apart they are."""
+    if not 0 < abs(a - b) < abs(a) / 10:
+        return number(a), number(b)
+    digits = 2 + math.ceil(math.log10(abs(a / (a - b))))
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
 
 
 def rounded(x: float) -> str:

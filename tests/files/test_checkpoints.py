@@ -151,18 +151,18 @@ def test_checkpoints_that_are_no_steps_of_one_run_are_listed(names, managed, tmp
 def test_other_numbered_folders_are_no_steps(managed, tmp_path):
     shutil.copytree(managed / "60", tmp_path / "60")
     (tmp_path / "samples_70").mkdir()
-    assert _checkpoints.list_steps(tmp_path) == [(60, tmp_path / "60")]
+    assert _checkpoints._list_steps(tmp_path) == [(60, tmp_path / "60")]
 
 
 def test_a_manager_replaces_the_step_that_is_being_read(managed, tmp_path, monkeypatch):
     shutil.copytree(managed / "9", tmp_path / "9")
     read_item = _checkpoints._read_item
 
-    def rotate_and_read(folder):
+    def rotate_and_read(folder, *args):
         if (tmp_path / "9").exists():
             shutil.copytree(managed / "60", tmp_path / "60")
             shutil.rmtree(tmp_path / "9")
-        return read_item(folder)
+        return read_item(folder, *args)
 
     monkeypatch.setattr(_checkpoints, "_read_item", rotate_and_read)
     assert_reports_the_run(tmp_path)
@@ -177,7 +177,7 @@ def test_a_manager_deletes_a_step_that_is_being_listed(managed, monkeypatch):
         return items(folder)
 
     monkeypatch.setattr(_checkpoints, "_items", vanishing)
-    assert _checkpoints.list_steps(managed)[0] == (60, managed / "60")
+    assert _checkpoints._list_steps(managed)[0] == (60, managed / "60")
 
 
 def test_a_folder_of_flaxs_files_gives_the_latest_that_is_whole(tmp_path):
@@ -313,7 +313,7 @@ def test_weights_and_moments_stay_on_disk(tmp_path):
 
 def test_flaxs_weights_and_moments_are_not_decoded(tmp_path):
     through_flax(tmp_path / "saved", in_train_state(final_state()))
-    state = _checkpoints.read_step(tmp_path / "saved")
+    state = _checkpoints._read_step(tmp_path / "saved")
     assert isinstance(state["params"]["body"], jax.ShapeDtypeStruct)
     assert (8, 64) not in [np.shape(x) for x in jax.tree.leaves(state)]
 

@@ -67,7 +67,10 @@ def test_json_is_one_valid_object(log, run):
     code, out, err = run(log, "--json")
     found = json.loads(out, parse_constant=pytest.fail)
     assert (code, err) == (0, "")
-    assert list(found) == ["status", "onset", "steps", "limits", "incidents", "notes"]
+    assert (found["path"], found["steps"], found["checkpoint"]) == (str(log), 300, None)
+    assert (found["onset"], found["rewind_to"]) == (2001, 1999)
+    assert found["reason"] in " ".join(run(log)[1].split())
+    assert [found["best_loss"], found["last_loss"]] == pytest.approx([2.5, 10.5], 0.02)
     assert " ".join(found["notes"]) in " ".join(run(log)[1].split())
     assert found["status"] == "diverged"
     assert 0.55 < found["limits"]["0.1"] < 0.65
@@ -77,6 +80,29 @@ def test_json_is_one_valid_object(log, run):
         1010,
         None,
     )
+
+
+def test_check_fails_only_for_a_lost_run(log, tmp_path, run):
+    sound_run().to_csv(sound := tmp_path / "sound.csv")
+    sound_run()[:8].to_csv(short := tmp_path / "short.csv")
+    codes = [run(x, "--check")[0] for x in (sound, short, log, tmp_path / "none")]
+    assert codes == [0, 0, 1, 2]
+    assert [run(sound, log, *flag)[0] for flag in ([], ["--check"])] == [0, 1]
+
+
+def test_a_sweep_has_a_row_for_each_path_even_if_one_is_unreadable(log, tmp_path, run):
+    sound_run().to_csv(sound := tmp_path / "\x1b[31m.csv")
+    paths = sound, tmp_path / "none", log
+    code, out, err = run(*paths, "--check")
+    assert (code, err.count("error"), "\x1b" in out) == (2, 1, False)
+    _, fine, missing, lost = map(str.split, out.splitlines())
+    assert (fine[:2], missing[:-1]) == (["healthy", "-"], ["error", *"----"])
+    assert (lost[:2], lost[-1]) == (["diverged", "2,001"], str(log))
+    assert [*map(float, lost[2:5])] == pytest.approx([2.5, 10.5, 0.58], 0.03)
+    found = map(json.loads, run(*paths, "--json")[1].splitlines())
+    assert [x["status"] for x in found] == ["healthy", "error", "diverged"]
+    with pytest.raises(SystemExit, match="2"):
+        run(*paths, "--plot", tmp_path / "plot.png")
 
 
 def test_a_log_of_the_examples_has_null_for_nan(tmp_path, run):
@@ -112,12 +138,7 @@ SAVERS = {
     [
         ["loss", "grad_norm"],
         ["grad_norm"],
-        pytest.param(
-            ["loss"],
-            marks=pytest.mark.xfail(
-                strict=True, reason="The verdict ignores a lost loss."
-            ),
-        ),
+        ["loss"],
     ],
     ids=str,
 )

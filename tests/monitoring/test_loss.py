@@ -78,7 +78,9 @@ def test_the_table_and_the_plot_show_the_loss():
     losses[2900:2903], norms[2900:2903] = [-2, 5, -1], [10, 20, 500]
     losses[2100:2102], norms[100] = 1e6, 50
     report = oc.report(run(losses, norms))
-    assert [re.sub(" +", " ", x).strip() for x in str(report).splitlines()[4:9]] == [
+    assert [
+        re.sub(" +", " ", x).strip() for x in str(report).split("\n\n")[2].splitlines()
+    ] == [
         "step where norm usual ratio loss usual loss",
         "100 global norm 50 1 50 -2 -2",
         "2100-2101 only the loss 1 1 1 1e+06 -2",

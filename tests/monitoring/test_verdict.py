@@ -54,11 +54,19 @@ ENDINGS = {
     "a spike": (1 + 50 * (STEP == 900), 0, "recovered", None),
     "a long spike": (1, LEARNING + 8 * decay(1500, 100), "recovered", None),
     "slightly harder data": (1, LEARNING + 0.2 * after(2000), "healthy", None),
-    "a lasting norm, the same loss": (1 + 29 * after(2000), 0, "recovered", None),
+    "a lasting norm, the same loss": (1 + 29 * after(2000), 0, "unclear", 2000),
     "NaN for a while": (nan_if(between(500, 700)), 0, "recovered", None),
     "overflows to the end": (nan_if(STEP % 500 == 499), 0, "recovered", None),
     "wrecked": (1 + 29 * after(1777), 8 * after(1777), "diverged", 1777),
     "wrecked late": (1, LEARNING + 8 * after(2970), "diverged", 2970),
+    "harder data after learning": (1, LEARNING + 1.5 * after(2000), "unclear", 2000),
+    "a loss of zero that stands for NaN": (
+        np.where(after(1000), 2**0.5 / steady(STEPS)[0], 1),
+        np.where(after(1000), -steady(STEPS)[1], 0),
+        "unclear",
+        1000,
+    ),
+    "a norm that vanishes": (np.where(after(1200), 1e-12, 1), 0, "stalled", 1200),
     "wrecked at once": (1, 5 * after(1), "diverged", 1),
     "wrecked, and negative": (1, LEARNING - 9 + 5 * after(1200), "diverged", 1200),
     "wrecked after spikes": (
@@ -96,7 +104,6 @@ QUICK = "learning", "a spike", "wrecked", "NaN for good", "no gradient", "harder
 @pytest.mark.parametrize(
     "name", [*QUICK, *slow(*(x for x in ENDINGS if x not in QUICK))]
 )
-@pytest.mark.slow
 def test_a_state_and_a_log_get_the_same_verdict(name):
     factor, term, status, first_bad = ENDINGS[name]
     norms, losses = steady(STEPS)
@@ -143,7 +150,7 @@ def test_noise_alone_is_no_trouble(seed):
 def test_a_policy_s_loss_that_rises_from_zero_is_no_divergence():
     norms, _ = steady(250)
     losses = np.linspace(0, 0.002, 250) * np.random.default_rng(0).uniform(1, 2, 250)
-    assert oc.replay(norms, losses).status in ("healthy", "recovered")
+    assert oc.replay(norms, losses).status == "unclear"
 
 
 def test_a_small_loss_that_jumps_and_stays_has_not_recovered():
@@ -177,8 +184,9 @@ def test_a_blow_up_in_a_few_steps_is_no_drift():
 
 def test_no_checkpoint_is_from_before_the_first_step():
     text = said(oc.replay(np.where(np.arange(100) % 4 == 3, 1, np.nan)))
-    assert "start again" in text
     assert "checkpoint" not in text
+    report = oc.replay(np.full(100, np.nan), steps=range(7000, 7100))
+    assert (report.rewind_to, "Start again" in said(report)) == (0, True)
 
 
 def wrecked():
@@ -193,7 +201,7 @@ def test_a_wrecked_run_gets_its_onset_and_a_limit_from_before():
     report = oc.report(train(PROTECTED, norms, losses))
     assert (report.status, report.onset) == ("diverged", 600)
     assert report.limits[0.1] == pytest.approx(np.quantile(norms[:600], 0.9), 0.02)
-    assert "checkpoint from before step 600" in said(report)
+    assert "checkpoint made after at most 599 updates" in said(report)
     assert "600 (onset) global norm" in said(report)
     assert "drift" not in said(report)
 
@@ -221,7 +229,7 @@ def test_the_norm_alone_cannot_tell_but_its_limits_are_safe(tx):
     report = oc.report(train(tx, norms, losses if tx is OLD_CHAIN else None))
     assert (report.status, report.onset) == ("unclear", 600)
     assert report.limits[0.1] == pytest.approx(0.59, 0.05)
-    assert "the norm rose 3" in said(report)
+    assert re.search(r"the norm rose from 0\.5\d+ to 16", said(report))
 
 
 @pytest.mark.slow
@@ -403,7 +411,7 @@ def test_a_slow_climb_over_ten_million_steps():
 
     rows = np.int32(steps), np.float32(norms), np.float32(losses)
     report = oc.report(jax.lax.scan(step, tx.init(0.0), rows)[0])
-    assert (report.status, report.steps) == ("diverged", 10**7)
+    assert (report.status, report.steps) == ("unclear", 10**7)  # The loss never fell.
     assert 4e6 < report.onset < 5.1e6
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_clip._reporting._files._messages import FORMS, check_size, first_line
-from optax_clip._reporting._state import needed
+from optax_clip._reporting._state import counters, needed
 from optax_clip._reporting._words import listed
 from optax_clip._tree._flat import Keys
 
@@ -30,11 +30,16 @@ _RUN_PREFIX = re.compile(r"(.*[_-])?(seed|run|trial|fold|rank|version|exp)[_=-]?
 # The key path of an array that stays on disk still shows the order of a chain.
 _NOT_LOADED = jax.ShapeDtypeStruct((), np.float32)
 
+Chooser = Callable[[Collection[Keys]], set[Keys]]
+"""From all key paths to those whose arrays are to be loaded."""
+
 
 class Checkpoint(NamedTuple):
     state: Any
     """Nested dicts and lists, with a placeholder for each array that is not loaded."""
     notes: list[str]
+    has_steps: bool = False
+    """Whether it is one of a folder of steps."""
 
 
 class _Unreadable(ValueError):
@@ -96,7 +101,7 @@ def is_checkpoint(path: Path) -> bool:
     return bool(_numbered(path)) or _is_orbax(path)
 
 
-def list_steps(folder: Path) -> list[tuple[int, Path]]:
+def _list_steps(folder: Path) -> list[tuple[int, Path]]:
     """The steps in a folder, complete or not, with the latest first."""
     matches = _numbered(folder)
     prefixes = {match[1] or "" for match in matches}
@@ -135,7 +140,7 @@ def _keys(path: tuple[Any, ...]) -> Keys:
     return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
 
 
-def _read_item(folder: Path) -> Any:
+def _read_item(folder: Path, choose: Chooser) -> Any:
     import orbax.checkpoint as ocp
     from etils import epath
 
@@ -146,7 +151,7 @@ def _read_item(folder: Path) -> Any:
     leaves = {_keys(path): x for path, x in jax.tree.leaves_with_path(stored)}
     arrays = {
         keys: leaves[keys]
-        for keys in needed(leaves)
+        for keys in choose(leaves)
         if getattr(leaves[keys], "dtype", None) is not None
     }
     _check_loaded(sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays.values()))
@@ -160,11 +165,11 @@ def _read_item(folder: Path) -> Any:
     return jax.tree.map(lambda x: _NOT_LOADED if x is ocp.PLACEHOLDER else x, tree)
 
 
-def _read_orbax(folder: Path) -> Any:
+def _read_orbax(folder: Path, choose: Chooser) -> Any:
     items = _items(folder)
     if not (items and all(map(_is_complete, [folder, *items]))):
         raise _Unreadable("was only half written.")
-    trees = {item.name: _read_item(item) for item in items}
+    trees = {item.name: _read_item(item, choose) for item in items}
     return trees if len(trees) > 1 else trees[items[0].name]
 
 
@@ -179,7 +184,7 @@ def _leaves(unpacker: Any, keys: Keys = ()) -> Iterator[Keys]:
         yield from _leaves(unpacker, (*keys, str(unpacker.unpack())))
 
 
-def _read_flax(path: Path) -> Any:
+def _read_flax(path: Path, choose: Chooser) -> Any:
     """Streams the file, where Flax's `msgpack_restore` would load all its arrays."""
     import msgpack
 
@@ -198,7 +203,7 @@ def _read_flax(path: Path) -> Any:
                 start = unpacker.tell()
                 unpacker.skip()
                 spans[keys] = start, unpacker.tell() - start
-            wanted = needed(spans)
+            wanted = choose(spans)
             size = sum(spans[keys][1] for keys in wanted)
             for keys, (start, length) in spans.items():
                 value = _NOT_LOADED
@@ -217,21 +222,21 @@ def _read_flax(path: Path) -> Any:
     return state
 
 
-def read_step(path: Path) -> Any:
+def _read_step(path: Path, choose: Chooser = needed) -> Any:
     """The state in one checkpoint, which a manager may delete meanwhile."""
     try:
-        return _read_flax(path) if path.is_file() else _read_orbax(path)
+        return (_read_flax if path.is_file() else _read_orbax)(path, choose)
     except FileNotFoundError:
         raise _Unreadable("was deleted while it was read.") from None
 
 
 def read_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     """From a folder of steps, `step` or else the latest that can be read."""
-    if not (steps := list_steps(path)):
+    if not (steps := _list_steps(path)):
         if step is not None:
             raise ValueError("It is one checkpoint. --step needs a folder of steps.")
         try:
-            return Checkpoint(read_step(path), [])
+            return Checkpoint(_read_step(path), [])
         except _Unreadable as fault:
             raise ValueError(f"It {fault}") from None
     numbers = dict.fromkeys(number for number, _ in steps)
@@ -248,9 +253,27 @@ def read_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
         try:
             notes = [*faults.values()][:3]
             notes.append(f"This is the checkpoint of step {number}.")
-            return Checkpoint(read_step(latest), notes)
+            return Checkpoint(_read_step(latest), notes, has_steps=True)
         except _Unreadable as fault:
             faults[latest] = f"Step {number} {fault}"
-        steps = list_steps(path)
+        steps = _list_steps(path)
     first, *others = faults.values()
     raise ValueError(first + " No other step can be read." * bool(others))
+
+
+def newest_step(folder: Path, is_early: Callable[[Any], bool]) -> int | None:
+    """The last of a folder's steps that `is_early`, given its counters.
+
+    It bisects, since one read can take a second for a large model.
+    """
+    steps, newest = _list_steps(folder)[::-1], None
+    while steps:
+        number, path = steps[middle := len(steps) // 2]
+        try:
+            if is_early(_read_step(path, counters)):
+                newest, steps = number, steps[middle + 1 :]
+            else:
+                steps = steps[:middle]
+        except _Unreadable:
+            del steps[middle]
+    return newest

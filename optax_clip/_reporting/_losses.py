@@ -1,0 +1,144 @@
+"""What the course of a loss says about a run."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optax_clip._reporting._rises import (
+    ERRORS,
+    LEAST_ROWS,
+    LEVEL_ROWS,
+    NEAR,
+    NEIGHBOURS,
+    SLIGHT,
+    Rise,
+    fall_to,
+    find_rise,
+    levels,
+    noise,
+)
+from optax_clip._reporting._run import Rows, Run
+
+# Trouble that has lasted this many steps is taken to stay.
+LASTING_STEPS = 20
+# A value has leapt, or run away, once it has grown by this factor.
+LARGE_FACTOR = 10
+# A loss has settled once it has stayed low for this many steps.
+_SETTLED_STEPS = 100
+# A random walk seldom moves by this many times the noise of its levels.
+_WANDER = 20
+# A policy's objective may start this close to zero, and a healthy one rises from there.
+_ZERO = 1e-6
+
+
+class Course(NamedTuple):
+    """The levels that a user can find in a chart of the loss."""
+
+    first: float
+    best: float
+    last: float
+    has_fallen: bool
+    improved_until: int
+    """The step from which it has been about as good as at its end."""
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the loss is all but gone, so that any size of norm is natural."""
+        return 0 < self.last < SLIGHT * self.first
+
+
+def finite_losses(rows: Rows) -> Rows:
+    rows = rows.take(np.isfinite(rows.losses))
+    # This keeps their sums and differences finite.
+    return rows._replace(losses=np.clip(rows.losses, -1e300, 1e300))
+
+
+def course(rows: Rows) -> Course | None:
+    steps, _, losses = finite_losses(rows)
+    if not len(losses):
+        return None
+    width = max(
+        x for x in (1, LEAST_ROWS, LEVEL_ROWS) if x == 1 or 5 * x <= len(losses)
+    )
+    each = levels(losses, width)
+    first, best, last, row = losses[0], each.min(), each[-1], int(np.argmin(each))
+    if rise := find_rise(steps, losses):
+        best, last, row = rise.best, rise.last, rise.best_row
+    fall = fall_to(losses, best, row)
+    is_clear = fall > ERRORS * noise(losses[: row + width]) or find_rise(steps, -losses)
+    has_fallen = bool(is_clear and first - best > SLIGHT * abs(first))
+    # A loss that runs away downwards is no progress.
+    progress = abs(first - last) if last > -abs(first) / SLIGHT else np.inf
+    is_as_good = each <= each[-1] + NEAR / 2 * progress
+    return Course(first, best, last, has_fallen, int(steps[np.argmax(is_as_good)]))
+
+
+def is_harmless(run: Run, rise: Rise) -> bool:
+    """Whether a rise is too small to matter, and no lasting effect of an incident."""
+    if abs(rise.best) < rise.gap < SLIGHT * rise.scale:
+        return rise.has_precedent  # A fitted model loses and regains its last digits.
+    follows_incident = run.incident_at(rise.steps[rise.start] - LEAST_ROWS)
+    is_small = rise.gap < NEAR * abs(rise.best)
+    return is_small and (rise.is_receding or not follows_incident)
+
+
+def _bursts(run: Run, rise: Rise, norms: np.ndarray) -> tuple[bool, bool]:
+    """Whether within a few steps the norm grew tenfold with the loss, and the loss did.
+
+    The loss must then be as high as it ends, which one that grows evenly is not.
+    """
+    own = rise.steps if run.log_steps is None else run.log_steps[rise.steps]
+    first, end = np.searchsorted(own, own[rise.start] + LASTING_STEPS * np.r_[-1, 1])
+    before, after = np.split(rise.values[first:end], [rise.start - first])
+    if not len(before) or np.median(after) <= before.max():
+        return False, False
+    was, now = np.split(np.fmin(norms[:end], 1e300), [rise.start])
+    peak = levels(after, 3).max() - rise.best
+    return (
+        levels(now, LEAST_ROWS).max() / LARGE_FACTOR > np.quantile(was, 0.75),
+        peak > max(LARGE_FACTOR * rise.scale, (1 - NEAR) * rise.gap)
+        and rise.start < LEAST_ROWS <= len(after),
+    )
+
+
+def _measured_progress(rise: Rise) -> bool:
+    """Whether the loss fell and settled before it rose, as a supervised one does.
+
+    Those of reinforcement learning and GANs also fall and rise. But they wander, or
+    turn without settling, or fall to about zero, or start there and stay below it.
+    """
+    losses = rise.values[: rise.start]
+    fall = fall_to(losses, rise.best, rise.best_row)
+    width = max(len(losses) // NEIGHBOURS, 2 * LEAST_ROWS)
+    wander = noise(levels(losses, width)[::width])
+    if wander > 3 * noise(losses, width) and min(fall, rise.gap) < _WANDER * wander:
+        return False
+    nearest_zero = rise.best if rise.last > 0 else np.abs(losses[:LEAST_ROWS]).min()
+    low = rise.steps[np.flatnonzero(levels(losses, LEVEL_ROWS) <= rise.best + fall / 4)]
+    if 0 <= nearest_zero < NEAR * fall or fall < NEAR * abs(rise.best) or not len(low):
+        return False
+    climb = rise.steps[rise.start] - low[-1]
+    return bool(np.ptp(low) >= max(_SETTLED_STEPS, 2 * climb))
+
+
+def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
+    """Why a lasting rise of the loss may be no divergence, if there is a reason."""
+    if rise.has_precedent:
+        return "it has come back from such a rise before"
+    # Little is lost with a run that failed early, or is far worse than untrained.
+    if rise.is_receding and 4 * rise.onset > run.length and rise.gap < 2 * rise.scale:
+        return "it is falling again"
+    with_norm, exploded = _bursts(run, rise, norms)
+    has_doubled = NEAR * rise.scale < rise.best < rise.gap
+    if rise.gap < rise.scale / (4 if with_norm or has_doubled else 2):
+        return "a change of data or a restart of the schedule could do as much"
+    is_leap = exploded or (rise.is_leap and abs(rise.values[0]) > _ZERO)
+    # Each new target of Q-learning gives a leap, like many before it.
+    earlier = rise.values[rise.best_row // 2 : rise.start]
+    is_new = np.mean(earlier >= rise.last - NEAR * rise.gap) <= 2 * SLIGHT
+    if (is_new and (with_norm or is_leap)) or _measured_progress(rise):
+        return None
+    return (
+        "while a failing run does that, so does a healthy one whose targets move, as "
+        "in reinforcement learning or a GAN"
+    )
