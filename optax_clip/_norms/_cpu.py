@@ -18,6 +18,8 @@ from optax_clip._tree._flat import Axes
 
 # With fewer values, a second pass costs less than compiling a branch.
 _WORTH_A_BRANCH = 2**17
+# Each opaque offset is a fusion to compile, so blocks of this many slices share theirs.
+_BLOCK = 16
 
 
 def _opaque_one(dtype: Any) -> jax.Array:
@@ -101,24 +103,28 @@ def _local_sums(
 
 
 @functools.partial(jax.jit, static_argnames="size", inline=True)
-def _next_piece(
-    rows: jax.Array, offset: jax.Array, size: int, ones: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """`size` columns from `offset` on, and the offset after them."""
-    piece = jax.lax.dynamic_slice_in_dim(rows, offset, size, axis=1)
-    return jax.lax.div(piece, ones[0]), jax.lax.div(offset + size, ones[1])
+def _piece(
+    rows: jax.Array, base: jax.Array, offset: jax.Array, size: int, one: jax.Array
+) -> jax.Array:
+    return jax.lax.div(jax.lax.dynamic_slice_in_dim(rows, base + offset, size, 1), one)
 
 
 @_groups.split_columns.register("cpu")
 def _split_columns(rows: jax.Array, *, sizes: Sequence[int]) -> list[jax.Array]:
     # Each slice at a constant offset would be a kernel to compile. At opaque offsets,
     # all slices of one size share a kernel.
-    ones = _opaque_one(rows.dtype), _opaque_one(jnp.uint32)
-    rows = jax.lax.div(jax.lax.optimization_barrier(rows), ones[0])
-    offset, pieces = jnp.uint32(0), []
-    for size in sizes:
-        piece, offset = _next_piece(rows, offset, size, ones)
-        pieces.append(piece)
+    one, integer_one = _opaque_one(rows.dtype), _opaque_one(jnp.uint32)
+    rows = jax.lax.div(jax.lax.optimization_barrier(rows), one)
+    base, pieces = jnp.uint32(0), []
+    offsets = {0: base}
+    for first in range(0, len(sizes), _BLOCK):
+        start = 0
+        for size in sizes[first : first + _BLOCK]:
+            pieces.append(_piece(rows, base, offsets[start], size, one))
+            if start + size not in offsets:
+                offsets[start + size] = jax.lax.div(offsets[start] + size, integer_one)
+            start += size
+        base = jax.lax.div(base + offsets[start], integer_one)
     return pieces
 
 

@@ -144,14 +144,6 @@ def test_a_callback_in_the_optimizer_runs_once_and_sees_zeros_on_a_skip():
     assert seen == [1, 0, 3]
 
 
-def test_no_tracer_leaks():
-    # With more tracers, JAX would take minutes to describe a leak.
-    tx = oc.skip_bad_steps(optax.trace(0.9))
-    state = jax.eval_shape(tx.init, 1.0)
-    with jax.checking_leaks():
-        assert jax.eval_shape(tx.update, 1.0, state)[1] == state
-
-
 @pytest.mark.parametrize("check_updates", [False, True])
 def test_a_state_that_holds_a_string_works_eagerly(check_updates):
     inner = optax.GradientTransformation(

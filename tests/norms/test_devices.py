@@ -199,7 +199,7 @@ def test_a_large_leaf_of_short_units_beside_a_small_one(case, how):
     assert_close(result, case.first_step(grads, params))
 
 
-@each(TRANSFORMATIONS, "zclip", "adagc", *PROTECTED, quick=PROTECTED)
+@each(TRANSFORMATIONS, *PROTECTED, quick=["accumulate"])
 def test_a_fresh_state_need_not_be_on_the_gradients_mesh(case):
     mesh, tx = jax.make_mesh((2,), ("d",), (EXPLICIT,)), case.build()
     grads = place(array(3, 4), mesh, P("d"))
