@@ -79,6 +79,7 @@ def accumulated(
         is_idle = ~is_last | (streak >= count)
         updates, new, is_undone = update_unless(is_idle, run, old)
         guarded = _count_as_skipped(guarded, is_undone & ~is_idle)
+        guarded = _with_streak(guarded, "losses", -steps)
         windows = window.gradient_step
         window = window._replace(
             mini_step=jnp.where(is_last, 0, count),
@@ -96,15 +97,24 @@ def _guard(
 ) -> tuple[PyTree, SkipState, jax.Array]:
     """Runs the guard, and also returns how many steps in a row it has skipped.
 
-    Only that tells a window of bad micro-batches from one whose mean is zero. The
-    stored format has no field for it, so it is kept as the guard's streak of outliers.
+    Only that tells a window of bad micro-batches from one whose mean is zero.
     """
     grads, new = guard.update(grads, old, params, **extra)
     (record,) = new.clip_metrics.values()
     streak = optax.safe_increment(old.history["norms"]["streak"])
     streak = jnp.where(record["skipped"] > 0, streak, 0)
-    history = new.history | {"norms": new.history["norms"] | {"streak": streak}}
-    return grads, new._replace(history=history), streak
+    return grads, _with_streak(new, "norms", streak), streak
+
+
+def _with_streak(guard: SkipState, series: str, value: Any) -> SkipState:
+    """The stored format has no spare field, but this guard counts no outliers.
+
+    So its streak of norms holds the skips in a row, and that of losses holds minus the
+    window's length, by which the report turns micro-batches into updates.
+    """
+    old = guard.history[series]
+    new = old | {"streak": jnp.zeros_like(old["streak"]) + value}
+    return guard._replace(history=guard.history | {series: new})
 
 
 def _count_as_skipped(guard: SkipState, is_skipped: jax.Array) -> SkipState:

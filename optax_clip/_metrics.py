@@ -60,7 +60,7 @@ def find_records(state: Any) -> dict[str, Found]:
     records: dict[Keys, Found] = {}
     flat = flatten(state)
     for keys, value in zip(flat.keys, flat.values, strict=True):
-        if "clip_metrics" in keys[:-2] and value is not None and jnp.size(value):
+        if "clip_metrics" in keys[:-2] and value is not None and np.size(value):
             start = keys.index("clip_metrics")
             name, metric, *path = map(str, keys[start + 1 :])
             empty = Found(keys[:start], name, {}, {})

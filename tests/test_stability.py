@@ -47,6 +47,7 @@ SAVED = {
     "watched_loss": oc.watch(loss_name="scale", weights="norms", window=4, keep=2),
     "timeline": oc.watch(timeline=True, window=4, keep=2),
     "protect": oc.protect(optax.adam(0.1), loss_name="scale"),
+    "accumulate": oc.protect(optax.adam(0.1), accumulate=4, loss_name="scale"),
 }
 
 

@@ -12,7 +12,10 @@ from benchmarks.verdicts import training
 from benchmarks.verdicts.moving_targets import TASKS
 from benchmarks.verdicts.training import Run
 
-SEEDS = {"tuning": range(8), "reported": range(100, 116)}
+SEEDS: dict[str, Sequence[int]] = {
+    "tuning": [*range(20), *range(100, 116)],
+    "reported": range(200, 216),
+}
 _STATUSES = ("healthy", "recovered", "unclear", "diverged", "stalled")
 _TRUTHS = ("sound", "damaged", "failed")
 

@@ -3,7 +3,7 @@
 import functools
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,7 +99,9 @@ def plan(name: str, scenario: str, seed: int) -> tuple[Plan, int | None]:
     return plain._replace(**changes[scenario]), first.get(scenario)
 
 
-def _loss(model: Model, params: Params, key: jax.Array, now: Plan, size: int) -> Any:
+def batch_loss(
+    model: Model, params: Params, key: jax.Array, now: Plan, size: int = _BATCH
+) -> Any:
     x, y = jax.vmap(model.example, (0, None))(jax.random.split(key, size), now.change)
     y = jnp.where(now.has_wrong_targets, y[::-1], y)
     params = params | {
@@ -112,6 +114,16 @@ def _loss(model: Model, params: Params, key: jax.Array, now: Plan, size: int) ->
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def held_out_loss(
+    name: str, key: jax.Array, params: Params, whole: Plan, step: int = -1
+) -> jax.Array:
+    """The loss on many clean examples of the data in a step."""
+    clean: dict[str, Any] = {"batch_size": _HELD_OUT, "has_wrong_targets": False}
+    now = Plan(*(jnp.asarray(x)[step] for x in whole))._replace(**clean)
+    return batch_loss(MODELS[name], params, key, now, _HELD_OUT)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def _train(name: str, seed: int, limit: float, whole: Plan) -> dict[str, jax.Array]:
     model = MODELS[name]
     tx = optax.chain(oc.clip_by_global_norm(limit), model.optimizer)
@@ -119,21 +131,19 @@ def _train(name: str, seed: int, limit: float, whole: Plan) -> dict[str, jax.Arr
 
     def step(carry: Any, inputs: Any) -> Any:
         (params, state), (key, now) = carry, inputs
-        loss, grads = jax.value_and_grad(_loss, 1)(model, params, key, now, _BATCH)
+        loss, grads = jax.value_and_grad(batch_loss, 1)(model, params, key, now)
         updates, state = tx.update(grads, state)
         params = optax.tree.add_scale(params, -model.rate * now.rate, updates)
         return (params, state), (oc.global_norm(grads), loss)
-
-    def held_out(params: Params, step: int) -> jax.Array:
-        now = Plan(*(x[step] for x in whole))
-        clean: dict[str, Any] = {"batch_size": _HELD_OUT, "has_wrong_targets": False}
-        return _loss(model, params, for_held_out, now._replace(**clean), _HELD_OUT)
 
     first = model.init(for_params)
     (last, _), (norms, losses) = jax.lax.scan(
         step, (first, tx.init(first)), (jax.random.split(for_batches, STEPS), whole)
     )
-    ends = {"untrained": held_out(first, 0), "trained": held_out(last, -1)}
+    ends = {
+        "untrained": held_out_loss(name, for_held_out, first, whole, 0),
+        "trained": held_out_loss(name, for_held_out, last, whole),
+    }
     return {"norms": norms, "losses": losses, **ends}
 
 
@@ -151,7 +161,7 @@ def _recorded(name: str, scenario: str, seed: int, out: Path) -> dict[str, np.nd
         return dict(arrays)
 
 
-def runs(seeds: range, out: Path) -> Iterator[Run]:
+def runs(seeds: Sequence[int], out: Path) -> Iterator[Run]:
     """Every model in every scenario. A run is trained unless `out` holds it."""
     out.mkdir(parents=True, exist_ok=True)
     for name in MODELS:

@@ -35,14 +35,6 @@ def _accumulating(state: State, window: Keys, steps: int) -> Clock:
     done, pending = (state.value(*window, x) for x in ("gradient_step", "mini_step"))
     stored = (state.window_length(guard) for guard in state.guards.values())
     length = max(pending + 1, (steps - pending) // max(done, 1), *stored)
-    inside = {k: scalar(x) for k, x in state.counters.items() if is_within(k, window)}
-    count, taken = (
-        min((x for k, x in inside.items() if k[-1] == name), default=done)
-        for name in ("count", "step")
-    )
-    if count > done:  # The optimizer ran before it began to accumulate.
-        skipped = sum(scalar(x.scalars["skipped_steps"]) for x in state.guards.values())
-        done = count + min(max(done - taken, 0), skipped // length)
     return Clock(done, steps - pending, length)
 
 

@@ -27,8 +27,8 @@ LARGE_FACTOR = 10
 _SETTLED_STEPS = 100
 # A random walk seldom moves by this many times the noise of its levels.
 _WANDER = 20
-# A policy's objective may start this close to zero, and a healthy one rises from there.
-_ZERO = 1e-6
+# This share of a value is lost in the rounding of float32.
+ROUNDING = 1e-6
 
 
 class Course(NamedTuple):
@@ -93,16 +93,16 @@ def _bursts(run: Run, rise: Rise, norms: np.ndarray) -> tuple[bool, bool]:
     if not len(before) or np.median(after) <= before.max():
         return False, False
     was, now = np.split(np.fmin(norms[:end], 1e300), [rise.start])
-    peak = levels(after, 3).max() - rise.best
+    height = np.median(after) - rise.best
     return (
         levels(now, LEAST_ROWS).max() / LARGE_FACTOR > np.quantile(was, 0.75),
-        peak > max(LARGE_FACTOR * rise.scale, (1 - NEAR) * rise.gap)
+        height > max(LARGE_FACTOR * rise.scale, (1 - NEAR) * rise.gap)
         and rise.start < LEAST_ROWS <= len(after),
     )
 
 
-def _measured_progress(rise: Rise) -> bool:
-    """Whether the loss fell and settled before it rose, as a supervised one does.
+def _progress(rise: Rise) -> float:
+    """How far the loss fell, if it then settled as a supervised one does, or else 0.
 
     Those of reinforcement learning and GANs also fall and rise. But they wander, or
     turn without settling, or fall to about zero, or start there and stay below it.
@@ -112,31 +112,36 @@ def _measured_progress(rise: Rise) -> bool:
     width = max(len(losses) // NEIGHBOURS, 2 * LEAST_ROWS)
     wander = noise(levels(losses, width)[::width])
     if wander > 3 * noise(losses, width) and min(fall, rise.gap) < _WANDER * wander:
-        return False
+        return 0
     nearest_zero = rise.best if rise.last > 0 else np.abs(losses[:LEAST_ROWS]).min()
     low = rise.steps[np.flatnonzero(levels(losses, LEVEL_ROWS) <= rise.best + fall / 4)]
     if 0 <= nearest_zero < NEAR * fall or fall < NEAR * abs(rise.best) or not len(low):
-        return False
+        return 0
     climb = rise.steps[rise.start] - low[-1]
-    return bool(np.ptp(low) >= max(_SETTLED_STEPS, 2 * climb))
+    return fall if np.ptp(low) >= max(_SETTLED_STEPS, 2 * climb) else 0
 
 
 def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
     """Why a lasting rise of the loss may be no divergence, if there is a reason."""
     if rise.has_precedent:
         return "it has come back from such a rise before"
-    # Little is lost with a run that failed early, or is far worse than untrained.
-    if rise.is_receding and 4 * rise.onset > run.length and rise.gap < 2 * rise.scale:
+    # Little is lost with a run that failed early, or is worse than untrained.
+    if rise.is_receding and 4 * rise.onset > run.length and rise.gap < rise.scale:
         return "it is falling again"
     with_norm, exploded = _bursts(run, rise, norms)
     has_doubled = NEAR * rise.scale < rise.best < rise.gap
-    if rise.gap < rise.scale / (4 if with_norm or has_doubled else 2):
+    is_far = rise.gap >= rise.scale / (4 if with_norm or has_doubled else 2)
+    fall = _progress(rise)
+    is_all_lost = fall and rise.gap >= max(3 / 4 * fall, rise.scale / 3)
+    if not (is_far or is_all_lost):
         return "a change of data or a restart of the schedule could do as much"
-    is_leap = exploded or (rise.is_leap and abs(rise.values[0]) > _ZERO)
+    is_vast = rise.gap * ROUNDING > rise.scale
+    # A policy's objective may start at zero, and a healthy one rises from there.
+    is_leap = exploded or ((rise.is_leap or is_vast) and abs(rise.values[0]) > ROUNDING)
     # Each new target of Q-learning gives a leap, like many before it.
     earlier = rise.values[rise.best_row // 2 : rise.start]
     is_new = np.mean(earlier >= rise.last - NEAR * rise.gap) <= 2 * SLIGHT
-    if (is_new and (with_norm or is_leap)) or _measured_progress(rise):
+    if (is_new and (with_norm or is_leap)) or fall:
         return None
     return (
         "while a failing run does that, so does a healthy one whose targets move, as "

@@ -12,6 +12,7 @@ import numpy as np
 from optax_clip._reporting._losses import (
     LARGE_FACTOR,
     LASTING_STEPS,
+    ROUNDING,
     Course,
     course,
     finite_losses,
@@ -31,9 +32,6 @@ from optax_clip._reporting._words import apart, counted, number, percent
 from optax_clip._watcher._incidents import WARMUP
 
 Status = Literal["healthy", "recovered", "diverged", "stalled", "unclear"]
-
-# At this share of its first level, a gradient is lost in the rounding of float32.
-_VANISHED = 1e-6
 
 DEAD_UNITS = "Look for dead units, a `stop_gradient` or a loss that underflows."
 _WAIT = "Ask again after more steps."
@@ -109,9 +107,11 @@ def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
     return Verdict("diverged", reason, onset=onset)
 
 
-def _skipped(run: Run, skips: Skips | None) -> Verdict | None:
+def _skipped(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
     if not (skips and _lasts(run, onset := run.length - skips.steps)):
         return None
+    if rows.is_nonfinite[-len(run.window) :].all():
+        return None  # The timeline knows better when those steps began.
     reason = f"the guard skipped {_last(run, onset)}, because {skips.cause}"
     return Verdict("stalled", reason, "If they are healthy, loosen the guard.", onset)
 
@@ -119,7 +119,7 @@ def _skipped(run: Run, skips: Skips | None) -> Verdict | None:
 def _vanished(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
     first = rows.norms[(rows.norms > 0) & np.isfinite(rows.norms)][:LEVEL_ROWS]
     is_fitted = loss and loss.is_fitted
-    least = _VANISHED * np.median(first) if len(first) and not is_fitted else 0
+    least = ROUNDING * np.median(first) if len(first) and not is_fitted else 0
     is_gone = rows.norms <= least
     start = mostly_from(is_gone)
     onset = _after(rows, start)
@@ -250,7 +250,7 @@ def judge(run: Run, skips: Skips | None = None) -> Verdict:
     found = (
         _nonfinite(run, rows, skips),
         _vanished(run, rows, loss),
-        _skipped(run, skips),
+        _skipped(run, rows, skips),
         _risen_loss(run, rows),
         _frozen(run, rows),
     )

@@ -19,7 +19,7 @@ def apart(a: float, b: float) -> tuple[str, str]:
     """Two numbers, with enough digits to show how far apart they are."""
     if not 0 < abs(a - b) < abs(a) / 10:
         return number(a), number(b)
-    digits = 2 + math.ceil(math.log10(abs(a / (a - b))))
+    digits = 1 + math.ceil(math.log10(abs(a / (a - b))))
     return f"{a:.{digits}g}", f"{b:.{digits}g}"
 
 

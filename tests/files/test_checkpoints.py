@@ -19,6 +19,7 @@ import pytest
 import optax_clip as oc
 from optax_clip._command import main
 from optax_clip._reporting._files import _checkpoints
+from tests.monitoring.helpers import accumulating, steady, train
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"
@@ -385,3 +386,25 @@ def test_every_released_format(folder):
     report = oc.report(folder, "states/watch" if has_watcher else None)
     assert report.steps == 6 * has_watcher
     assert "zclip: clipped 1 of 6 steps" in str(report)
+
+
+def test_the_newest_safe_checkpoint_goes_by_its_own_counters(tmp_path, capsys):
+    """The folders count tokens, and the trouble begins in micro-batch 171."""
+    tx, (norms, losses) = accumulating(4), steady(200)
+    losses[171:] += 8
+    for updates in (20, 30, 40, 41, 42, 50):
+        state = train(tx, norms[: 4 * updates], losses[: 4 * updates])
+        save(tmp_path / str(1000 * updates), state)
+    (tmp_path / "41000" / "_METADATA").write_text("damaged")
+
+    def named():
+        assert main(["report", str(tmp_path), "--json", "--check"]) == 1
+        found = json.loads(capsys.readouterr().out)
+        assert found["notes"][-1] in " ".join(str(oc.report(tmp_path)).split())
+        return found["rewind_to"], found["checkpoint"], found["notes"][-1]
+
+    assert named()[:2] == (41, 40_000)
+    for updates in (20, 30, 40):
+        shutil.rmtree(tmp_path / str(1000 * updates))
+    assert named()[1] is None
+    assert "No checkpoint from before the trouble is left" in named()[2]

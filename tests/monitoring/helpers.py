@@ -105,6 +105,11 @@ TWO_LEAVES = {"big": np.float32(0), "small": np.float32(0)}
 _CHUNK = 1024
 
 
+@functools.cache
+def accumulating(micro_batches):
+    return oc.protect(optax.adam(0.1), accumulate=micro_batches)
+
+
 def old_chain(clipper=None, **guard_options):
     """What the manual recommended before `protect`."""
     inner = optax.chain(clipper or oc.clip_by_global_norm(1.0), optax.adam(0.1))

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optax_clip as oc
+from tests.helpers import slow
 
 STEADY = np.random.default_rng(0).uniform(0.97, 1.03, 1000).astype(np.float32)
 NOISE = np.random.default_rng(0).normal(size=(800, 100)).astype(np.float32)
@@ -128,6 +129,17 @@ def test_a_watcher_beside_the_clipper_offers_limits_for_accumulated_gradients():
         assert f"clipped {np.sum(norms > 3.5)} of 100 steps" in text(state, name)
     limit = oc.report(state, "inner").limits[0.1]
     assert limit == pytest.approx(np.quantile(norms, 0.9), 0.1)
+
+
+@pytest.mark.parametrize("name", ["mean", *slow("watch")])
+def test_the_advised_second_watcher_gives_the_report_its_limits(name):
+    means = np.linalg.norm(NOISE.reshape(200, 4, 100).mean(axis=1), axis=1)
+    clipper = optax.chain(oc.watch(name=name), oc.clip_by_global_norm(1.0))
+    state = run(oc.protect(optax.sgd(0.1), clipper, accumulate=4), grads=NOISE)
+    report = oc.report(state)
+    assert report.steps == 800
+    assert report.limits[0.1] == pytest.approx(np.quantile(means, 0.9), 0.03)
+    assert f"its limit. The last norm that it saw was {means[-1]:.3g}." in text(state)
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ def test_a_small_lasting_shift_after_a_spike_is_told():
     report = replay(losses, 1 + 9 * (STEP == 600))
     assert report.status == "unclear"
     assert 550 < report.onset <= 600
-    assert "rose from 1.96 to 1.975" in said(report).replace("1.959", "1.96")
+    assert "rose from 1.96 to 1.975" in said(report)
 
 
 def test_an_incident_is_shown_for_as_long_as_it_lasted():

@@ -14,6 +14,7 @@ from tests.monitoring.helpers import (
     OLD_CHAIN,
     PROTECTED,
     TWO_LEAVES,
+    accumulating,
     old_chain,
     said,
     steady,
@@ -210,7 +211,7 @@ def test_a_wrecked_run_gets_its_onset_and_a_limit_from_before():
 def test_an_onset_says_how_it_counts_if_the_optimizer_counts_otherwise():
     assert "report's steps" not in said(oc.report(train(PROTECTED, *wrecked())))
 
-    tx = oc.protect(optax.adam(0.1), accumulate=4)
+    tx = accumulating(4)
     text = said(oc.report(train(tx, *wrecked())))
     assert "are micro-batches. The optimizer has made 250 updates in all." in text
 
