@@ -11,6 +11,7 @@ nav:
   - How-to guides:
       - Reading the report: monitoring.md
       - The command: command.md
+      - Recovering a run: recovering.md
       - Switching: migration.md
       - In your trainer: trainers.md
       - Several devices: devices.md
