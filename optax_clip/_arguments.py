@@ -142,7 +142,8 @@ _OPTIONS = {
     "`RuntimeError` that names the leaf.",
     "specs": "Inside `shard_map` or `pmap`, the `PartitionSpec` of the leaves, or a "
     "tree of them, so that a norm covers all shards. `jit` needs none.",
-    "stats": 'Whether the state keeps `metrics`. "leaves" adds the norm of each leaf.',
+    "stats": 'Whether the state keeps `metrics`. "leaves" adds the norm of each leaf. '
+    'For a clipper of leaves or units, "details" also adds what it did to each leaf.',
     "name": "The prefix of the metrics. It is part of a checkpoint.",
 }
 

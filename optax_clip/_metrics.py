@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_clip._arguments import check_length, unlimited
+from optax_clip._norms._rescale import kept_share
+from optax_clip._state import DETAILS, LayerTrace
 from optax_clip._tree._flat import Keys, flatten
 from optax_clip._tree._leaves import layer_names
 
@@ -48,10 +50,11 @@ class Found(NamedTuple):
             )
         ]
 
-    def entries(self, table: str) -> list[jax.Array]:
-        """The arrays of a table, whose last axes hold the `layers` in order."""
+    def table(self, table: str) -> jax.Array:
+        """A table as one array, whose last axis holds the `layers` in order."""
         entries = sorted(self.tables[table].items())
-        return [jnp.reshape(x, (*self.device_shape, -1)) for _, x in entries]
+        flat = [jnp.reshape(x, (*self.device_shape, -1)) for _, x in entries]
+        return jnp.concatenate(flat, axis=-1)
 
 
 def find_records(state: Any) -> dict[str, Found]:
@@ -65,7 +68,7 @@ def find_records(state: Any) -> dict[str, Found]:
             name, metric, *path = map(str, keys[start + 1 :])
             empty = Found(keys[:start], name, {}, {})
             record = records.setdefault(keys[: start + 2], empty)
-            if metric in ("leaf_norm", "ratio", "weight_norm"):
+            if metric in (*DETAILS, "ratio", "weight_norm"):
                 record.tables.setdefault(metric, {})[path[0]] = value
             else:
                 record.scalars[metric] = value
@@ -81,6 +84,8 @@ def find_records(state: Any) -> dict[str, Found]:
 
 def _by_layer(record: Found) -> Iterator[tuple[str, jax.Array]]:
     for table, entries in record.tables.items():
+        if table.startswith("_"):
+            continue
         for path, entry in entries.items():
             lengths = jnp.shape(entry)[len(record.device_shape) :]
             if lengths:
@@ -99,14 +104,17 @@ def _norm(norms: jax.Array, ord: Any = 2) -> jax.Array:
     return unit * jnp.linalg.vector_norm(norms / unit[..., None], axis=-1, ord=ord)
 
 
-def _block_norms(record: Found, table: str, members: np.ndarray) -> jax.Array:
+def _blocks(layers: jax.Array, members: np.ndarray) -> jax.Array:
     """`members` has a row of layers for each block, filled up with -1."""
-    layers = jnp.concatenate(record.entries(table), axis=-1)
-    blocks = jnp.where(members < 0, 0, layers[..., members])
+    return jnp.where(members < 0, 0, layers[..., members])
+
+
+def _block_norms(record: Found, blocks: jax.Array) -> jax.Array:
     if record.role != "clipper":
         return _norm(blocks)
     # A clipper does not store its `ord`, but only that one makes its leaves add up.
     total, ords = record.scalars["norm"], (2, 1, math.inf)
+    layers = record.table("leaf_norm")
     fits = [
         jnp.isclose(_norm(layers, ord), total, rtol=1e-4, atol=0, equal_nan=True)
         for ord in ords
@@ -115,16 +123,36 @@ def _block_norms(record: Found, table: str, members: np.ndarray) -> jax.Array:
     return jnp.select([fit[..., None] for fit in fits], choices, jnp.nan)
 
 
+def _block_details(record: Found, members: np.ndarray) -> dict[str, jax.Array]:
+    """A block's scale goes by its layers' norms, and its fraction by their units."""
+    paths, traces = sorted(record.tables["leaf_norm"]), record.tables["_trace"]
+    counts = (LayerTrace.of(traces[path]).units for path in paths)
+    flat = [jnp.reshape(x, (*record.device_shape, -1)) for x in counts]
+    units = _blocks(jnp.concatenate(flat, axis=-1), members)
+    norms, scales, fractions = (
+        _blocks(record.table(table), members)
+        for table in ("leaf_norm", "leaf_scale", "leaf_clipped_fraction")
+    )
+    before, after = _block_norms(record, norms), _block_norms(record, scales * norms)
+    over = (fractions * units).sum(axis=-1)
+    return {
+        "leaf_scale": kept_share(before, after),
+        "leaf_clipped_fraction": over / jnp.maximum(units.sum(axis=-1), 1),
+    }
+
+
 def _by_block(record: Found, depth: int) -> Iterator[tuple[str, jax.Array]]:
     blocks = collections.defaultdict(list)
     for index, name in enumerate(record.layers("leaf_norm", depth)):
         blocks[name].append(index)
     members = np.array([*itertools.zip_longest(*blocks.values(), fillvalue=-1)]).T
-    tables = {
-        table: _block_norms(record, table, members)
-        for table in record.tables
-        if table != "ratio"
+    tables: dict[str, jax.Array] = {
+        table: _block_norms(record, _blocks(record.table(table), members))
+        for table in ("leaf_norm", "weight_norm")
+        if table in record.tables
     }
+    if "leaf_scale" in record.tables:
+        tables |= _block_details(record, members)
     if "weight_norm" in tables:
         norms, weights = tables["leaf_norm"], tables["weight_norm"]
         ratios = norms / jnp.where(weights == 0, 1, weights)
@@ -132,7 +160,7 @@ def _by_block(record: Found, depth: int) -> Iterator[tuple[str, jax.Array]]:
         tables["ratio"] = jnp.where(unbounded, unlimited(norms.dtype), ratios)
     elif "ratio" in record.tables:
         # Without the weights' norms, only a block of one layer has a known ratio.
-        layers = jnp.concatenate(record.entries("ratio"), axis=-1)
+        layers = record.table("ratio")
         for name, (first, *others) in blocks.items():
             if not others:
                 yield f"ratio/{name}", layers[..., first]
@@ -147,8 +175,8 @@ def metrics(state: Any, depth: int | None = None) -> dict[str, jax.Array]:
     Args:
         state: Any nesting of optimizer state, or an `nnx.Optimizer`. The metrics of a
             state from `pmap` keep its device axis.
-        depth: With a number, `leaf_norm`, `weight_norm` and `ratio` are those of the
-            blocks that share the first `depth` keys of a path. A stack keeps its index:
+        depth: With a number, the metrics of each leaf become those of the blocks
+            that share the first `depth` keys of a path. A stack keeps its index:
             at depth 1, `blocks/fc/kernel[3]` counts towards `blocks[3]`. The `ratio` of
             several leaves needs `watch(weights="norms")`, and is otherwise left out.
 
@@ -183,7 +211,7 @@ def metrics(state: Any, depth: int | None = None) -> dict[str, jax.Array]:
     found: dict[str, jax.Array] = {}
     for name, record in records.items():
         own = {key: x for key, x in record.scalars.items() if not key.startswith("_")}
-        if record.tables:
+        if "leaf_norm" in record.tables:
             own.update(_by_layer(record) if depth is None else _by_block(record, depth))
         found |= {f"{name}/{key}": value for key, value in own.items()}
     return found

@@ -1,5 +1,6 @@
 """The states of all transformations. Their fields and keys are a stored format."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,12 +11,18 @@ import jax.numpy as jnp
 import optax
 
 from optax_clip._arguments import check_choice, check_name
-from optax_clip._tree._flat import FlatTree
+from optax_clip._tree._flat import FlatTree, is_inexact
 from optax_clip._tree._leaves import Leaf, sum_dtype
 
 History = dict[str, Any]
 Record = dict[str, dict[str, Any]]
 Stats = bool | Literal["leaves"]
+DetailedStats = Stats | Literal["details"]
+
+# The tables of a clipper with `stats="details"`. `metrics` leaves out `_trace`.
+DETAILS = ("leaf_norm", "leaf_scale", "leaf_clipped_fraction", "_trace")
+# A layer that keeps less than this share of its norm is cut hard.
+HARD_CUT = 0.5
 
 # The arrays of a history whose length is an argument.
 _LENGTHS = {"recent": "window", "raw": "window", "severity": "keep"}
@@ -47,6 +54,24 @@ class SkipState(NamedTuple):
     history: History
     clip_metrics: dict[str, dict[str, Any]]
     inner_state: optax.OptState
+
+
+class LayerTrace(NamedTuple):
+    """The last axis of an entry of `_trace`, which is zero for a masked leaf."""
+
+    units: Any
+    """How many groups of the layer are clipped separately."""
+    steps: Any
+    """The number of steps that the next three are averaged over."""
+    log_scale: Any
+    cut: Any
+    """Whether the layer was cut hard."""
+    floored: Any
+    """The share of its units whose weights were below AGC's `eps`."""
+
+    @classmethod
+    def of(cls, entry: Any) -> "LayerTrace":
+        return cls(*(entry[..., i] for i in range(len(cls._fields))))
 
 
 def foreign_state(owner: str, difference: str) -> str:
@@ -127,7 +152,13 @@ class Recorder(NamedTuple):
         entries |= {key: jnp.zeros((), jnp.int32) for key in self.counters}
         entries |= {key: jnp.int32(first) for key, first in self.integers}
         for key in self.tables:
-            table = {leaf_name(x.path): jnp.zeros(x.stack_shape, dtype) for x in leaves}
+            shapes = {x.path: x.stack_shape for x in leaves}
+            if key == "_trace":
+                # Masked leaves have an entry too, so that a report can extend the mask.
+                every = itertools.compress(params.paths, map(is_inexact, params.values))
+                width = len(LayerTrace._fields)
+                shapes = {path: (*shapes.get(path, ()), width) for path in every}
+            table = {leaf_name(k): jnp.zeros(x, dtype) for k, x in shapes.items()}
             # `optax.tree_map_params` needs the state of a tree without leaves to be a
             # prefix of the real one, which a leaf is and an empty dict is not.
             entries[key] = table if params.values else jnp.zeros((0,), dtype)

@@ -28,7 +28,7 @@ from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import layer_groups
 from optax_clip._norms._rescale import Comparison, clip_factor
 from optax_clip._norms._sums import root
-from optax_clip._state import History, Stats
+from optax_clip._state import DetailedStats, History
 from optax_clip._transformation import Step
 from optax_clip._tree._flat import FlatTree
 from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
@@ -106,7 +106,7 @@ def adagc(
     mask: Mask = None,
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
-    stats: Stats = True,
+    stats: DetailedStats = True,
     name: str = "adagc",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each leaf to `ratio` times the running mean of its clipped norm.
@@ -176,5 +176,6 @@ def adagc(
         stats,
         name,
         has_one_limit=False,
+        is_per_leaf=True,
         init_history=init_history,
     )

@@ -20,7 +20,7 @@ from optax_clip._clippers._clipper import Limits, clipper, current_limit
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import leaf_groups
 from optax_clip._norms._rescale import compare
-from optax_clip._state import Stats
+from optax_clip._state import DetailedStats
 from optax_clip._transformation import Step
 from optax_clip._tree._leaves import Stacks
 from optax_clip._tree._masks import Mask
@@ -30,11 +30,14 @@ from optax_clip._units._axes import Axis, Units, check_axis, check_units
 
 
 @jax.jit
-def _floored(norms: ExtendedFloat, eps: jax.Array, like: jax.Array) -> ExtendedFloat:
-    """Returns `max(norms, eps)` with the dtype and sharding of `like`, keeping NaN."""
+def _floored(
+    norms: ExtendedFloat, eps: jax.Array, like: jax.Array
+) -> tuple[ExtendedFloat, jax.Array]:
+    """`max(norms, eps)`, keeping NaN, and where that is `eps`, laid out as `like`."""
     norms, floor = norms.astype(like.dtype), ExtendedFloat.of(eps.astype(like.dtype))
-    floored = floor.where(floor > norms, norms)
-    return jax.tree.map(lambda x: reshard(x, explicit_spec(like)), floored)
+    is_below = floor > norms
+    result = floor.where(is_below, norms), is_below
+    return jax.tree.map(lambda x: reshard(x, explicit_spec(like)), result)
 
 
 @explain_options
@@ -47,7 +50,7 @@ def adaptive_grad_clip(
     mask: Mask = None,
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
-    stats: Stats = True,
+    stats: DetailedStats = True,
     name: str = "adaptive_grad_clip",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each unit's gradient to a norm of `clipping * max(its weights' norm, eps)`.
@@ -86,12 +89,13 @@ def adaptive_grad_clip(
             current_limit("clipping", clipping, step),
             as_limit(eps, step.dtype),
         )
-        comparisons = []
+        comparisons, floored = [], []
         for units in leaf_groups(step.leaves, axes):
-            norms = units.measure()
-            scale = _floored(step.of_weights(units).measure(), floor, norms.mantissa)
+            norms, weights = units.measure(), step.of_weights(units).measure()
+            scale, is_below = _floored(weights, floor, norms.mantissa)
             comparisons.append(compare(units, ratio, scale=scale, norms=norms))
-        return Limits(comparisons)
+            floored.append(is_below)
+        return Limits(comparisons, floored=floored)
 
     return clipper(
         limit_fn,
@@ -99,6 +103,7 @@ def adaptive_grad_clip(
         stats,
         name,
         has_one_limit=False,
+        is_per_leaf=True,
         has_schedule=callable(clipping),
         reads_weights=True,
         check_params=functools.partial(check_units, axis, whole_by_default=False),

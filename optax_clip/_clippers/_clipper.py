@@ -1,14 +1,15 @@
 """The driver of the norm clippers: it rescales to their limits and records metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from optax_clip._arguments import Limit, as_limit, known_number
+from optax_clip._clippers._details import details
 from optax_clip._norms._rescale import Comparison, Summary, rescale, summarize
-from optax_clip._state import History, Recorder, Stats
+from optax_clip._state import DETAILS, DetailedStats, History, Recorder
 from optax_clip._transformation import Outcome, Step, transformation
 from optax_clip._tree._selection import Selector
 
@@ -20,6 +21,8 @@ class Limits(NamedTuple):
     limit: jax.Array | None = None
     """The `limit` metric, for a clipper whose groups all have the same limit."""
     history: History | None = None
+    floored: Sequence[jax.Array] | None = None
+    """For each comparison of AGC, which units have weights below `eps`."""
 
 
 def scheduled(name: str, value: Limit, step: Step) -> Any:
@@ -34,9 +37,13 @@ def current_limit(name: str, limit: Limit, step: Step) -> jax.Array:
     return as_limit(scheduled(name, limit, step), step.dtype)
 
 
-def clip_recorder(name: str, stats: Stats, has_one_limit: bool) -> Recorder:
+def clip_recorder(
+    name: str, stats: DetailedStats, has_one_limit: bool, is_per_leaf: bool = False
+) -> Recorder:
     floats = ("norm", "clipped_norm", "clipped_fraction") + ("limit",) * has_one_limit
-    return Recorder(name, stats, floats, ("clipped_steps", "nonfinite_steps")).checked()
+    recorder = Recorder(name, stats, floats, ("clipped_steps", "nonfinite_steps"))
+    recorder = recorder.checked([True, False, "leaves", *["details"] * is_per_leaf])
+    return recorder._replace(tables=DETAILS) if stats == "details" else recorder
 
 
 def clip_metrics(summary: Summary, limit: jax.Array | None) -> dict[str, Any]:
@@ -50,23 +57,29 @@ def clip_metrics(summary: Summary, limit: jax.Array | None) -> dict[str, Any]:
 def clipper(
     limit_fn: Callable[[Step], Limits],
     selector: Selector,
-    stats: Stats,
+    stats: DetailedStats,
     name: str,
     *,
     ord: float = 2.0,
     has_one_limit: bool = True,
+    is_per_leaf: bool = False,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Scales groups down to `limit_fn`'s limits. `options` go to `transformation`."""
     nonfinite = selector.nonfinite
+    recorder = clip_recorder(name, stats, has_one_limit, is_per_leaf)
 
     def advance(step: Step) -> Outcome:
-        comparisons, limit, history = limit_fn(step)
-        return Outcome(
-            step.tree.rebuild(rescale(comparisons, nonfinite)),
-            history or {},
-            lambda: clip_metrics(summarize(comparisons, ord, nonfinite), limit),
-        )
+        comparisons, limit, history, floored = limit_fn(step)
 
-    recorder = clip_recorder(name, stats, has_one_limit)
+        def metrics() -> dict[str, Any]:
+            values = clip_metrics(summarize(comparisons, ord, nonfinite), limit)
+            traces = step.state.clip_metrics[name].get("_trace")
+            if is_per_leaf and isinstance(traces, Mapping):
+                values |= details(comparisons, floored, dict(traces), ord, nonfinite)
+            return values
+
+        clipped = step.tree.rebuild(rescale(comparisons, nonfinite))
+        return Outcome(clipped, history or {}, metrics)
+
     return transformation(advance, selector, recorder, ord=ord, **options)

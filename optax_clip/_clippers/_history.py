@@ -26,7 +26,7 @@ from optax_clip._arguments import (
 from optax_clip._clippers._clipper import Limits, clipper
 from optax_clip._norms._groups import Groups, global_group, layer_groups
 from optax_clip._norms._rescale import compare
-from optax_clip._state import History, Stats, foreign_state
+from optax_clip._state import DetailedStats, History, Stats, foreign_state
 from optax_clip._transformation import Step
 from optax_clip._tree._flat import FlatTree, PyTree, is_inexact
 from optax_clip._tree._leaves import Leaf, Stacks, sum_dtype
@@ -179,7 +179,7 @@ def clip_by_rule(
     mask: Mask = None,
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
-    stats: Stats = True,
+    stats: DetailedStats = True,
     name: str = "clip_by_rule",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips the global norm, or each leaf's, to a limit that your own rule sets.
@@ -250,5 +250,6 @@ def clip_by_rule(
         name,
         ord=order,
         has_one_limit=not per_leaf,
+        is_per_leaf=per_leaf,
         init_history=init_history,
     )

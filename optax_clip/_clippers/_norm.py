@@ -22,7 +22,7 @@ from optax_clip._clippers._clipper import Limits, clipper, current_limit
 from optax_clip._norms._extended import ExtendedFloat
 from optax_clip._norms._groups import global_group, leaf_groups
 from optax_clip._norms._rescale import compare, rescale
-from optax_clip._state import Stats
+from optax_clip._state import DetailedStats, Stats
 from optax_clip._transformation import Step
 from optax_clip._tree._flat import PyTree, flatten
 from optax_clip._tree._leaves import Stacks
@@ -82,7 +82,7 @@ def clip_by_leaf_norm(
     mask: Mask = None,
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
-    stats: Stats = True,
+    stats: DetailedStats = True,
     name: str = "clip_by_leaf_norm",
 ) -> optax.GradientTransformationExtraArgs:
     """Scales each leaf, or each slice of one, by `min(1, max_norm / its norm)`.
@@ -115,6 +115,7 @@ def clip_by_leaf_norm(
         stats,
         name,
         ord=order,
+        is_per_leaf=True,
         has_schedule=callable(max_norm),
         check_params=functools.partial(check_units, axis, whole_by_default=True),
     )
@@ -128,7 +129,7 @@ def clip_by_block_rms(
     mask: Mask = None,
     nonfinite: Nonfinite = "propagate",
     specs: Specs = None,
-    stats: Stats = True,
+    stats: DetailedStats = True,
     name: str = "clip_by_block_rms",
 ) -> optax.GradientTransformationExtraArgs:
     """Scales each leaf by `min(1, threshold / its root mean square)`.
@@ -154,7 +155,14 @@ def clip_by_block_rms(
         return Limits(comparisons, limit)
 
     selector = Selector(mask, specs, nonfinite, stacks)
-    return clipper(limit_fn, selector, stats, name, has_schedule=callable(threshold))
+    return clipper(
+        limit_fn,
+        selector,
+        stats,
+        name,
+        is_per_leaf=True,
+        has_schedule=callable(threshold),
+    )
 
 
 @explain_options

@@ -34,6 +34,10 @@ class Comparison(NamedTuple):
         is_bad = ~norms.is_finite | jnp.isnan(limits.mantissa)
         return cls(groups, norms, limits, is_bad, (norms > limits) & ~is_bad)
 
+    def clipped_norms(self, nonfinite: Nonfinite) -> ExtendedFloat:
+        after = self.limits.where(self.is_over, self.norms)
+        return after.where(~self.is_bad, 0 if nonfinite == "zero" else math.nan)
+
     @jax.jit  # Without it, `jax_debug_nans` would see the NaN that is not selected.
     def factors(self) -> jax.Array:
         """The two factors of `multiply` for each group. A bad one's second is NaN."""
@@ -137,6 +141,11 @@ def rescale(
     }
 
 
+def kept_share(before: jax.Array, after: jax.Array) -> jax.Array:
+    """The norm after clipping over the norm before. A norm of zero loses nothing."""
+    return jnp.where(before == 0, 1, after / jnp.where(before == 0, 1, before))
+
+
 class Summary(NamedTuple):
     """What one step of a clipper did."""
 
@@ -159,9 +168,7 @@ def summarize(
         return Summary.of_nothing()
     norms, flags = [], []
     for each in jax.lax.stop_gradient(comparisons):
-        over, bad = each.is_over, each.is_bad
-        after = each.limits.where(over, each.norms)
-        after = after.where(~bad, 0 if nonfinite == "zero" else math.nan)
+        over, bad, after = each.is_over, each.is_bad, each.clipped_norms(nonfinite)
         if isinstance(each.groups, Joint):
             share = over.astype(after.dtype)
             return Summary(each.norms.to_float(), after.to_float(), share, bad)

@@ -1,5 +1,6 @@
 """Words what each guard and clipper did, and warns of one that does too much."""
 
+import math
 from collections.abc import Iterator
 
 import jax
@@ -7,13 +8,14 @@ import numpy as np
 
 from optax_clip._metrics import Found
 from optax_clip._reporting._chain import Chain
+from optax_clip._reporting._cuts import LEAST_STEPS, NEARLY_ALL, cut_lines
 from optax_clip._reporting._state import is_within, scalar
 from optax_clip._reporting._words import counted, number, percent, rounded, wrapped
 
 # A guard that skips more than this share of the steps is suspect.
 _MOST_SKIPPED = 0.01
-# So is a clipper that clips this share, once it has seen these many steps.
-_NEARLY_ALL, _LEAST_STEPS = 0.9, 50
+# So is a clipper that keeps less of the norm. AGC keeps 10 to 70% in sound runs.
+_LEAST_KEPT = 0.01
 
 
 def _warning(text: str) -> list[str]:
@@ -106,19 +108,22 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
     steps = chain.state.value(*clipper.root, "step")
     share = clipped / max(steps, clipped)
     text = f"{clipped:,} of {counted(steps, 'step')} ({percent(share)})"
-    # A state does not say which clipper wrote it, but its default name does.
-    is_agc = name.endswith("adaptive_grad_clip")
     # One leaf, unit or element over its limit is enough for a step to count.
     is_partial = "limit" not in metrics or 0 < fraction < 1
     if is_partial:
-        parts = "units" if is_agc else "units, leaves or values"
         text = (
-            f"{percent(fraction)} of the {parts} in the last step, "
+            f"{percent(fraction)} of the units, leaves or values in the last step, "
             f"and at least one in {text}"
         )
+    norm, kept = metrics["norm"], metrics["clipped_norm"]
+    if kept < norm < math.inf:
+        text += f". It kept {percent(kept / norm)} of the last step's norm."
     lines = wrapped(f"{name}: clipped {text}")
 
-    history, setting = (*clipper.root, "history"), "`clipping`" if is_agc else "limit"
+    history, setting = (
+        (*clipper.root, "history"),
+        "limit" if "limit" in metrics else "threshold",
+    )
     if (*history, "recent") in chain.state.arrays:
         setting = "`percentile`"
     elif (*history, "running", "mean") in chain.state.arrays:
@@ -133,12 +138,18 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
                 f"{rounded(mean)}. Raise `max_norm` well above them, or pass "
                 "`None`."
             )
-    least = min(share, fraction) if is_partial else share
-    if steps < _LEAST_STEPS or least < _NEARLY_ALL:
+    if steps < LEAST_STEPS or share < NEARLY_ALL:
         return lines
-    last = f" The last norm that it saw was {number(metrics['norm'])}." * (
-        not is_partial
-    )
+    # The last norm may be a spike, of which a sound clipper keeps next to nothing too.
+    if is_partial and kept < _LEAST_KEPT * np.fmin(norm, chain.run.quantile(0.5)):
+        return lines + _warning(
+            f"it keeps next to nothing of the gradient. Raise its {setting}."
+        )
+    if cuts := list(cut_lines(*chain.state.cuts(clipper))):
+        return lines + cuts
+    if is_partial and fraction < NEARLY_ALL:
+        return lines
+    last = f" The last norm that it saw was {number(norm)}." * (not is_partial)
     return lines + _warning(
         "it clips nearly all steps, and not just the unusually large ones. If you did "
         f"not intend that, raise its {setting}.{last}"

@@ -10,17 +10,22 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from optax_clip._reporting._cuts import held_back
 from optax_clip._reporting._run import Run
+from optax_clip._reporting._state import Clipping, Cut
 from optax_clip._reporting._verdict import Verdict
 from optax_clip._reporting._words import printable, shortened
 from optax_clip._watcher._timeline import LAYERS
 
 _MOST_ROWS = 40
+_MOST_BARS = 16
 _MOST_COLUMNS = 150
 _LONGEST_LABEL = 50
 _RANGE = 100.0
+_TICKS = 5
+_LEAST_SCALE = 1e-12
 # About this many digits of a step's number fit side by side above the plot.
 _DIGITS_ACROSS = 80
 
@@ -46,15 +51,17 @@ def _set_scale(axes: Axes, values: np.ndarray, is_loss: bool) -> None:
     if values.min() > 0 and (not is_loss or values.max() / 20 > values.min()):
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter("{x:g}")
-        if values.max() / 10 > values.min():
-            axes.yaxis.set_minor_formatter(NullFormatter())
-        else:
-            axes.yaxis.set_minor_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        # Powers of ten alone would give a narrow range one label, or none.
+        if values.max() / 5 < values.min():
+            axes.yaxis.set_major_locator(MaxNLocator(_TICKS))
+        elif values.max() / 300 < values.min():
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=_TICKS))
     elif np.abs(values).max() / 100 > usual:
         axes.set_yscale("symlog", linthresh=usual or 1)
 
 
-def _draw_series(axes: Axes, run: Run, is_loss: bool) -> None:
+def _draw_series(axes: Axes, run: Run, clipped: Sequence[float], is_loss: bool) -> None:
     """The sampled steps, the largest values between them, and those of incidents."""
     rows = run.rows.take(~np.isnan(run.rows.losses) if is_loss else slice(None))
     values = rows.losses if is_loss else rows.norms
@@ -72,6 +79,10 @@ def _draw_series(axes: Axes, run: Run, is_loss: bool) -> None:
         starts = [run.step(x.step) for x, _ in run.incidents]
         axes.plot(starts, np.ma.masked_invalid(dots), "o", color="tab:red", ms=3)
         values = np.r_[values, dots]
+    if clipped and not is_loss:
+        ends, label = [steps[-1]] * len(clipped), "last step, after clipping"
+        axes.plot(ends, clipped, "v", color="tab:green", label=label)
+        values = np.r_[values, clipped]
     _set_scale(axes, values, is_loss)
 
 
@@ -164,17 +175,42 @@ def _draw_layers(axes: Axes, run: Run, start: int) -> Any:
     return image
 
 
-def plot(name: str, run: Run, verdict: Verdict) -> Figure:
+def _draw_cuts(axes: Axes, name: str, cuts: Sequence[Cut]) -> None:
+    """Each bar reaches from all of a layer's norm down to the share that was kept."""
+    shown, held = sorted(cuts, key=lambda x: x.scale)[:_MOST_BARS], held_back(cuts)
+    scales = np.maximum([x.scale for x in shown], _LEAST_SCALE)
+    colors = ["tab:red" if x in held else "0.6" for x in shown]
+    axes.barh(range(len(shown)), 1 - scales, left=scales, color=colors)
+    labels = [shortened(printable(x.layer), _LONGEST_LABEL) for x in shown]
+    axes.set_yticks(range(len(shown)), labels, fontsize=8, parse_math=False)
+    axes.set(xscale="log", xlim=(min(scales[0] / 2, 0.05), 1), ylim=(len(shown), -1))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlabel("share of the norm kept, on average (red: cut hard in most steps)")
+    title = f"{printable(name)}: the {len(shown)} of {len(cuts):,} layers cut hardest"
+    axes.set_title(title, size=10, parse_math=False)
+
+
+def plot(name: str, run: Run, verdict: Verdict, clipping: Clipping) -> Figure:
+    clipped, cuts = clipping
     if not run.length:
         raise ValueError("There is nothing to plot: the watcher has seen no gradient.")
     heights = {} if np.isnan(run.rows.losses).all() else {"loss": 2.0}
     heights["norm"] = 2
     if len(run.paths) > 1:
         heights["layers"] = max(2, 0.15 * min(len(run.paths), _MOST_ROWS))
-    figure = Figure((10, 1.2 + sum(heights.values())), layout="constrained")
-    panels = figure.subplot_mosaic(
-        [[key] for key in heights], sharex=True, height_ratios=[*heights.values()]
-    )
+    ratios = [
+        *heights.values(),
+        *(0.6 + 0.15 * min(len(x), _MOST_BARS) for x in cuts.values()),
+    ]
+    figure = Figure((10, 1.2 + sum(ratios)), layout="constrained")
+    every = figure.subplots(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
+    panels = dict(zip(heights, every, strict=False))
+    *upper, bottom = panels.values()
+    for axes in upper:
+        axes.sharex(bottom)
+        axes.tick_params(labelbottom=False)
+    for axes, each in zip(every[len(panels) :], cuts.items(), strict=True):
+        _draw_cuts(axes, *each)
 
     starts = [int(run.rows.steps[0]), *(x.step for x, _ in run.incidents)]
     start = min(*starts, run.length if verdict.onset is None else verdict.onset)
@@ -182,14 +218,14 @@ def plot(name: str, run: Run, verdict: Verdict) -> Figure:
     onset = None if verdict.onset is None else run.earliest(verdict.onset)
     lines = [axes for key, axes in panels.items() if key != "layers"]
     for axes in lines:
-        _draw_series(axes, run, is_loss=axes is not panels["norm"])
+        _draw_series(axes, run, clipped, is_loss=axes is not panels["norm"])
     _mark(lines, run, onset, last - first)
     if "layers" in panels:
         image = _draw_layers(panels["layers"], run, start)
         label = "norm / the layer's median\nblack: not finite\ngrey: unknown"
         figure.colorbar(image, ax=panels["layers"], label=label, format="%g")
 
-    bottom, margin = [*panels.values()][-1], 0.5 + (last - first) / 100
+    margin = 0.5 + (last - first) / 100
     bottom.set(xlabel="step", xlim=(first - margin, last + margin))
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
     bottom.ticklabel_format(axis="x", style="plain", useOffset=False)

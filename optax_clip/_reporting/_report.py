@@ -15,7 +15,7 @@ from optax_clip._reporting._decoding import decode
 from optax_clip._reporting._limits import suggest_limits
 from optax_clip._reporting._losses import Course, course
 from optax_clip._reporting._run import Incident, Run
-from optax_clip._reporting._state import State
+from optax_clip._reporting._state import Clipping, State
 from optax_clip._reporting._table import incident_table
 from optax_clip._reporting._verdict import DEAD_UNITS, Status, Verdict, judge
 from optax_clip._reporting._words import printable, wrapped
@@ -64,6 +64,7 @@ class Report:
     _loss: Course | None = None
     _notes: Sequence[str] = ()
     _checkpoint: int | None = None
+    _clipping: Clipping | None = None
 
     def quantile(self, q: float) -> float:
         """The global norm below which a share `q` of all finite ones lay, within 5%.
@@ -80,6 +81,7 @@ class Report:
     def plot(self) -> "Figure":
         """The loss, the global norm and a heat map of layers, over the whole run.
 
+        For a clipper with `stats="details"`, it also shows the layers cut hardest.
         It needs Matplotlib, which is the `plot` extra.
         """
         if not importlib.util.find_spec("matplotlib"):
@@ -88,7 +90,9 @@ class Report:
             )
         from optax_clip._reporting._plot import plot
 
-        return plot(self.name, self._run, self._verdict)
+        return plot(
+            self.name, self._run, self._verdict, self._clipping or Clipping([], {})
+        )
 
     def __repr__(self) -> str:
         paragraphs = (map(printable, lines) for lines in self._paragraphs if lines)
@@ -175,6 +179,7 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
         _run=run,
         _verdict=verdict,
         _loss=loss,
+        _clipping=chain.state.clipping() if chain else None,
         _paragraphs=[
             [
                 *wrapped(" ".join(filter(None, opening)), later=""),

@@ -4,7 +4,7 @@ A checkpoint keeps keys but no types, so each part is told by the keys of its st
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,13 +13,36 @@ from optax_clip._metrics import Found, find_records
 from optax_clip._reporting._decoding import decode
 from optax_clip._reporting._run import Run
 from optax_clip._reporting._words import listed
-from optax_clip._state import History
+from optax_clip._state import History, LayerTrace
 from optax_clip._tree._flat import Keys, flatten, join
+from optax_clip._tree._leaves import layer_names
 
 _WRAPPERS = ("inner_state", "inner_opt_state")
 # The fields by which the state of an optimizer with momentum is known.
 _MOMENTS = {"mu", "nu", "trace"}
 _COUNTERS = {"step", "count", "mini_step", "gradient_step", "skipped_steps", "streak"}
+
+
+class Cut(NamedTuple):
+    """What a clipper with `stats="details"` did to one layer, on average."""
+
+    path: str
+    layer: str
+    """The path, with the layer's index if that is a stack's."""
+    steps: float
+    scale: float
+    """The geometric mean of the share of its norm that was kept."""
+    share: float
+    """The share of the steps in which it was cut hard."""
+    floored: float
+
+
+class Clipping(NamedTuple):
+    """What the plot shows of the clippers."""
+
+    norms: list[float]
+    """After clipping, for each that clipped the last step."""
+    cuts: dict[str, list[Cut]]
 
 
 def is_within(keys: Keys, root: Keys) -> bool:
@@ -125,6 +148,37 @@ class State:
         """A part of a guard's history, in which the newest value comes first."""
         values = np.asarray(self.arrays[*guard.root, "history", series, key])
         return values[(0,) * len(guard.device_shape)]
+
+    def cuts(self, clipper: Found) -> tuple[list[Cut], list[str]]:
+        """From a clipper's details, the layers that it clips, and the masked paths."""
+        cuts, masked = [], []
+        traces = jax.device_get(clipper.tables.get("_trace", {}))
+        for path, entry in sorted(traces.items()):
+            entry = np.asarray(entry, float)[(0,) * len(clipper.device_shape)]
+            # A mask may have changed with or without `migrate`.
+            if path not in clipper.tables.get("leaf_norm", ()) or not entry.any():
+                masked.append(path)
+                continue
+            rows = map(LayerTrace.of, entry.reshape(-1, entry.shape[-1]))
+            cuts += [
+                Cut(
+                    path,
+                    name,
+                    *map(float, (x.steps, np.exp(x.log_scale), x.cut, x.floored)),
+                )
+                for name, x in zip(
+                    layer_names(path, entry.shape[:-1]), rows, strict=True
+                )
+            ]
+        return cuts, masked
+
+    def clipping(self) -> Clipping:
+        last = (x.scalars for x in self.clippers.values())
+        norms = [
+            scalar(x["clipped_norm"]) for x in last if scalar(x["clipped_fraction"])
+        ]
+        cuts = {name: self.cuts(x)[0] for name, x in self.clippers.items()}
+        return Clipping(norms, {name: x for name, x in cuts.items() if x})
 
     def window_length(self, guard: Found) -> int:
         """The `accumulate` of a guard's `protect`, or 0 if the state does not say."""

@@ -102,8 +102,12 @@ def _aligned(rows: list[Row]) -> Iterator[str]:
     columns = itertools.zip_longest(*(row for row in rows if row[2:]), fillvalue="")
     widths = [max(map(len, column)) for column in columns]
     room = min(widths[1], WIDTH - (sum(widths) - widths[1]) - 2 * (len(widths) - 1))
+    line = WIDTH - widths[0] - 2
     for step, where, *numbers in rows:
-        where = shortened(where, room if numbers else WIDTH - widths[0] - 2)
+        if numbers and room < len(where) <= line:  # It stays whole on its own line.
+            yield f"{step.rjust(widths[0])}  {where}"
+            step = where = ""
+        where = shortened(where, room if numbers else line)
         labels = step.rjust(widths[0]), where.ljust(room)
         yield "  ".join([*labels, *map(str.rjust, numbers, widths[2:])]).rstrip()
 

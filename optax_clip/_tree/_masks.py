@@ -32,7 +32,7 @@ def is_pattern(value: object) -> bool:
     return isinstance(value, (str, re.Pattern))
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str) -> re.Pattern[str]:
     """A regex for paths that have a slash at each end."""
     regex = "^/" if pattern.startswith("/") else "/"
     for component in pattern.strip("/").split("/"):
@@ -59,7 +59,7 @@ def _nearest(pattern: Pattern, paths: list[str]) -> list[str]:
 def _match(pattern: Pattern, tree: FlatTree, name: str) -> list[bool]:
     """Which leaves `pattern` matches. A pattern that matches none is a typo."""
     if isinstance(pattern, str):
-        regex = _compile(pattern)
+        regex = compile_pattern(pattern)
         matches = [bool(regex.search(f"/{path}/")) for path in tree.paths]
     else:
         matches = [bool(pattern.search(path)) for path in tree.paths]

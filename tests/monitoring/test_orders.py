@@ -83,4 +83,4 @@ def test_a_masked_agc_gets_no_note_about_global_limits():
     agc = oc.adaptive_grad_clip(0.01, mask=oc.select(exclude="small"))
     text = said(oc.report(train(old_chain(agc), *steady(200))))
     assert "limit" not in text
-    assert re.search("100% of the units in the last step.* raise its `clipping`", text)
+    assert re.search("100% of the units.* in the last step.* raise its threshold", text)

@@ -216,3 +216,10 @@ def test_names_stay_text_in_the_terminal_and_the_plot():
     assert r"$\no{$\x1b[2J\n" in str(report)
     report.plot().savefig(picture := io.BytesIO(), dpi=20)
     assert picture.getvalue().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_name_too_long_for_its_column_stays_whole():
+    path = "encoder/blocks/11/attention/output_projection/low_rank/kernel"
+    report = oc.report(step(oc.watch(), {path: np.float32(np.nan), "b": 1.0})[1])
+    assert f" {path} nan - -" in said(report)
