@@ -74,9 +74,11 @@ def clipper(
 
         def metrics() -> dict[str, Any]:
             values = clip_metrics(summarize(comparisons, ord, nonfinite), limit)
-            traces = step.state.clip_metrics[name].get("_trace")
-            if is_per_leaf and isinstance(traces, Mapping):
-                values |= details(comparisons, floored, dict(traces), ord, nonfinite)
+            record = step.state.clip_metrics[name]
+            if is_per_leaf and isinstance(record.get("_trace"), Mapping):
+                # A leaf that was masked when the state was made has no place in it.
+                traces = {path: record["_trace"][path] for path in record["leaf_norm"]}
+                values |= details(comparisons, floored, traces, ord, nonfinite)
             return values
 
         clipped = step.tree.rebuild(rescale(comparisons, nonfinite))

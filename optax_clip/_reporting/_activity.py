@@ -14,7 +14,7 @@ from optax_clip._reporting._words import counted, number, percent, rounded, wrap
 
 # A guard that skips more than this share of the steps is suspect.
 _MOST_SKIPPED = 0.01
-# So is a clipper that keeps less of the norm. AGC keeps 10 to 70% in sound runs.
+# So is a clipper that keeps less of the norm. AGC kept over 10% in sound runs.
 _LEAST_KEPT = 0.01
 
 
@@ -147,6 +147,8 @@ def _clipper_lines(chain: Chain, name: str, clipper: Found) -> list[str]:
         )
     if cuts := list(cut_lines(*chain.state.cuts(clipper))):
         return lines + cuts
+    if "limit" not in metrics and "leaf_scale" not in clipper.tables:
+        lines.append('  For AGC, `stats="details"` shows which layers it holds back.')
     if is_partial and fraction < NEARLY_ALL:
         return lines
     last = f" The last norm that it saw was {number(norm)}." * (not is_partial)

@@ -25,6 +25,7 @@ _MOST_COLUMNS = 150
 _LONGEST_LABEL = 50
 _RANGE = 100.0
 _TICKS = 5
+# A limit of zero would stretch the axis of the bars over all floats.
 _LEAST_SCALE = 1e-12
 # About this many digits of a step's number fit side by side above the plot.
 _DIGITS_ACROSS = 80

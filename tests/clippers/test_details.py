@@ -216,3 +216,8 @@ def test_migrate_adds_the_details_to_a_run_under_way():
     state, _ = jax.jit(functools.partial(scan, new))(state, GRADS, PARAMS)
     assert state.step == 2 * STEPS
     assert_matches(state)
+
+
+def test_a_state_keeps_its_structure_under_a_wider_mask():
+    state = jax.eval_shape(agc(mask="gain").init, FIRST)
+    assert jax.eval_shape(agc().update, FIRST, state, FIRST)[1] == state

@@ -146,4 +146,5 @@ def test_any_agc_that_keeps_next_to_nothing_is_suspect_but_for_a_spike():
     warning = "it keeps next to nothing"
     assert warning in said(oc.report(train(tx, norms)))
     norms[:-1] /= 100
-    assert "Warning" not in said(oc.report(train(tx, norms)))
+    assert "Warning" not in (text := said(oc.report(train(tx, norms))))
+    assert '`stats="details"` shows' in text
