@@ -26,7 +26,8 @@ def budget(name: str, workload: Workload) -> Budget:
     if program == "scanned" and name in ("agc", "guarded-agc", "watched-agc"):
         # Without `stacks`, a unit has only one value for each layer.
         return Budget(1.2)
-    if program == "unrolled" and is_agc and name not in ("agc", "stacked-agc"):
+    is_guarded = name not in ("agc", "stacked-agc", "detailed-agc")
+    if program == "unrolled" and is_agc and is_guarded:
         # A guard needs all gradients at once, where AGC alone frees them early.
         return Budget(rival.most_work, 0.4)
     if program not in PROGRAMS and is_agc and int(program.split("x")[0]) <= 64:

@@ -49,6 +49,10 @@ def _protected_without_timeline(stacks: Any) -> Any:
     )
 
 
+def _stacked_agc(stacks: Any, stats: Any = True) -> Any:
+    return optax.chain(oc.adaptive_grad_clip(0.01, stacks=stacks, stats=stats), _ADAMW)
+
+
 def _protected_agc(stacks: Any) -> Any:
     agc = oc.adaptive_grad_clip(0.01, stacks=stacks)
     return oc.protect(_ADAMW, agc, stacks=stacks)
@@ -79,10 +83,9 @@ RIVALS = {
         _GLOBAL,
         1.05,
     ),
-    "stacked-agc": Rival(
-        lambda stacks: optax.chain(oc.adaptive_grad_clip(0.01, stacks=stacks), _ADAMW),
-        "optax-agc",
-        1.03,
+    "stacked-agc": Rival(_stacked_agc, "optax-agc", 1.03),
+    "detailed-agc": Rival(
+        lambda stacks: _stacked_agc(stacks, "details"), "optax-agc", 1.03
     ),
     "guarded-agc": Rival(lambda stacks: _guarded_agc(), "optax-agc", 1.03),
     "watched-agc": Rival(
