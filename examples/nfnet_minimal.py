@@ -39,26 +39,30 @@ def train(
     steps: int = 120,
     batch_size: int = 256,
     peak_rate: float = 0.4,
-) -> float:
-    """Trains on all of this host's devices, and returns the held-out accuracy.
+    clipping: float = 0.01,
+) -> tuple[float, oc.Report]:
+    """Trains on this host's devices, and returns the held-out accuracy and a report.
 
     Args:
         architecture: The network's shape.
         steps: The number of updates.
         batch_size: Images in one update, rounded down to divide among the devices.
         peak_rate: The learning rate after the warm-up.
+        clipping: AGC's threshold.
     """
     (images, labels), (test_images, test_labels) = digits()
     graph, params = nnx.split(NFNet(architecture, 10, channels=1, rngs=nnx.Rngs(0)))
 
     schedule = optax.warmup_cosine_decay_schedule(0.0, peak_rate, steps // 10, steps)
-    optimizer = optax.chain(
-        # No unit's gradient may exceed 1% of the norm of that unit's weights.
-        # As in the paper, the classifier's kernel is left unclipped.
-        oc.adaptive_grad_clip(0.01, mask=oc.select(exclude="head/kernel")),
+    sgd = optax.chain(
         optax.add_decayed_weights(2e-5, mask=oc.select("kernel")),
         optax.sgd(schedule, momentum=0.9, nesterov=True),
     )
+    # No unit's gradient may exceed 1% of the norm of that unit's weights.
+    # As in the paper, the classifier's kernel is left unclipped.
+    mask = oc.select(exclude="head/kernel")
+    agc = oc.adaptive_grad_clip(clipping, mask=mask, stats="details")
+    optimizer = oc.protect(sgd, clip=agc)
     state = optimizer.init(params)
 
     def logits_of(params: Tree, images: jax.Array) -> jax.Array:
@@ -78,7 +82,7 @@ def train(
         # Average first, so that the clipper sees the gradient of the whole batch.
         loss, grads = jax.lax.pmean((loss, grads), "devices")
         # AGC compares each gradient with its weights, so `update` needs `params`.
-        updates, state = optimizer.update(grads, state, params)
+        updates, state = optimizer.update(grads, state, params, value=loss)
         return optax.apply_updates(params, updates), state, loss
 
     rng, devices = np.random.default_rng(0), jax.local_device_count()
@@ -90,9 +94,10 @@ def train(
             progress.set_postfix(loss=f"{loss:.3f}", clipped=f"{clipped:.0%}")
 
     logits = jax.jit(logits_of)(params, test_images)
-    return float((logits.argmax(1) == test_labels).mean())
+    return float((logits.argmax(1) == test_labels).mean()), oc.report(state)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)  # A GPU or TPU takes precedence.
-    print(f"Held-out accuracy: {train():.1%}")
+    accuracy, report = train()
+    print(f"Held-out accuracy: {accuracy:.1%}\n\n{report}")

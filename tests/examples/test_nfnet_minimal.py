@@ -13,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("shared_compiler")
 
 
 def test_the_minimal_example_learns(capsys):
-    assert nfnet_minimal.train(TINY_MODEL, steps=60, batch_size=64, peak_rate=2) > 0.5
+    accuracy, report = nfnet_minimal.train(TINY_MODEL, 60, batch_size=64, peak_rate=2)
+    assert accuracy > 0.5
+    assert "mask=oc.select(exclude=[" in str(report)
     assert "60/60" in capsys.readouterr().err
 
 
