@@ -113,7 +113,7 @@ def _results(name: str, seed: int) -> Iterator[Result]:
         losses = np.array([held_out(x[0], faults[0]) for x in (aided, unaided, first)])
         plain = losses if plain is None else plain
         damages = (losses[:2] - plain[1]) / (plain[2] - plain[1])
-        yield Result(scenario, *map(float, damages), rewinds)
+        yield Result(scenario, damages[0], damages[1], rewinds)
 
 
 def table(results: Sequence[Result]) -> Iterator[str]:

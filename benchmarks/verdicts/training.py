@@ -119,7 +119,7 @@ def held_out_loss(
 ) -> jax.Array:
     """The loss on many clean examples of the data in a step."""
     clean: dict[str, Any] = {"batch_size": _HELD_OUT, "has_wrong_targets": False}
-    now = Plan(*(jnp.asarray(x)[step] for x in whole))._replace(**clean)
+    now = jax.tree.map(lambda x: x[step], whole)._replace(**clean)
     return batch_loss(MODELS[name], params, key, now, _HELD_OUT)
 
 

@@ -28,13 +28,19 @@ class Clock(NamedTuple):
 def _skipped(state: State, keys: Keys) -> int:
     """The steps that the guards around a counter kept from it."""
     guards = (x for x in state.guards.values() if is_within(keys, x.root))
-    return sum(scalar(guard.scalars["skipped_steps"]) for guard in guards)
+    of_optax = (
+        scalar(x)
+        for k, x in state.counters.items()
+        if k[-1] == "total_notfinite" and is_within(keys, k[:-1])
+    )
+    return sum(scalar(x.scalars["skipped_steps"]) for x in guards) + sum(of_optax)
 
 
 def _accumulating(state: State, window: Keys, steps: int) -> Clock:
     done, pending = (state.value(*window, x) for x in ("gradient_step", "mini_step"))
-    stored = (state.window_length(guard) for guard in state.guards.values())
-    length = max(pending + 1, (steps - pending) // max(done, 1), *stored)
+    # Without it, the mean length errs low, since the watcher may be the younger.
+    stored = max(map(state.window_length, state.guards.values()), default=0)
+    length = stored or max(pending + 1, (steps - pending) // max(done, 1))
     return Clock(done, steps - pending, length)
 
 
@@ -52,9 +58,11 @@ def read_clock(whole: State, watcher: Found | None) -> Clock | None:
     }
     # Without a count of the optimizer's, take that of a clipper or a `TrainState`.
     others = [x for k, x in totals.items() if k[-1] in ("step", "gradient_step")]
-    if not own and (outer := (*state.root[:-1], "step")) in whole.counters:
-        others.append(whole.value(*outer) * (state.root[-1:] == ("opt_state",)))
-    counts = [x for k, x in totals.items() if k[-1] == "count"]
+    outer = (*state.root[:-1], "step")
+    if not own and state.root[-1:] == ("opt_state",) and outer in whole.counters:
+        others.append(whole.value(*outer))
+    # A count below the watcher's starts over now and then.
+    counts = [x for k, x in totals.items() if k[-1] == "count" and x >= steps]
     if not (counts or others):
         return None
     return Clock(max(steps, min(counts) if counts else max(others)), steps)

@@ -42,9 +42,9 @@ class Course(NamedTuple):
     """The step from which it has been about as good as at its end."""
 
     @property
-    def is_fitted(self) -> bool:
-        """Whether the loss is all but gone, so that any size of norm is natural."""
-        return 0 < self.last < SLIGHT * self.first
+    def share_left(self) -> float:
+        """Of the first loss. A healthy gradient may shrink as much."""
+        return self.last / self.first if 0 < self.last < self.first else 1
 
 
 def finite_losses(rows: Rows) -> Rows:
@@ -95,7 +95,7 @@ def _bursts(run: Run, rise: Rise, norms: np.ndarray) -> tuple[bool, bool]:
     was, now = np.split(np.fmin(norms[:end], 1e300), [rise.start])
     height = np.median(after) - rise.best
     return (
-        levels(now, LEAST_ROWS).max() / LARGE_FACTOR > np.quantile(was, 0.75),
+        levels(now, LEAST_ROWS).max() / LARGE_FACTOR > np.quantile(was, 0.75) > 0,
         height > max(LARGE_FACTOR * rise.scale, (1 - NEAR) * rise.gap)
         and rise.start < LEAST_ROWS <= len(after),
     )
@@ -104,14 +104,16 @@ def _bursts(run: Run, rise: Rise, norms: np.ndarray) -> tuple[bool, bool]:
 def _progress(rise: Rise) -> float:
     """How far the loss fell, if it then settled as a supervised one does, or else 0.
 
-    Those of reinforcement learning and GANs also fall and rise. But they wander, or
-    turn without settling, or fall to about zero, or start there and stay below it.
+    Those of reinforcement learning and GANs also fall and rise. But they wander or
+    spike, turn without settling, fall to about zero, or start there and stay below it.
     """
     losses = rise.values[: rise.start]
     fall = fall_to(losses, rise.best, rise.best_row)
     width = max(len(losses) // NEIGHBOURS, 2 * LEAST_ROWS)
     wander = noise(levels(losses, width)[::width])
     if wander > 3 * noise(losses, width) and min(fall, rise.gap) < _WANDER * wander:
+        return 0
+    if np.mean(losses[rise.best_row :] > LARGE_FACTOR * abs(rise.last) + fall) > SLIGHT:
         return 0
     nearest_zero = rise.best if rise.last > 0 else np.abs(losses[:LEAST_ROWS]).min()
     low = rise.steps[np.flatnonzero(levels(losses, LEVEL_ROWS) <= rise.best + fall / 4)]
@@ -136,8 +138,10 @@ def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
     if not (is_far or is_all_lost):
         return "a change of data or a restart of the schedule could do as much"
     is_vast = rise.gap * ROUNDING > rise.scale
-    # A policy's objective may start at zero, and a healthy one rises from there.
-    is_leap = exploded or ((rise.is_leap or is_vast) and abs(rise.values[0]) > ROUNDING)
+    # A policy's objective may start at zero, and a log with a row that is too low.
+    is_off = rise.start == 1 and find_rise(rise.steps[1:], -rise.values[1:])
+    has_level = abs(rise.values[0]) > ROUNDING
+    is_leap = exploded or (has_level and (is_vast or (rise.is_leap and not is_off)))
     # Each new target of Q-learning gives a leap, like many before it.
     earlier = rise.values[rise.best_row // 2 : rise.start]
     is_new = np.mean(earlier >= rise.last - NEAR * rise.gap) <= 2 * SLIGHT

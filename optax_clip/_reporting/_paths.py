@@ -47,7 +47,8 @@ def _safe_step(folder: Path, name: str | None, rewind_to: int) -> int | None:
     def is_safe(tree: Any) -> bool:
         state = State(tree)
         clock = read_clock(state, state.watcher(name) if state.watchers else None)
-        return clock is not None and clock.updates <= rewind_to
+        # One that counts nothing is older than the watcher.
+        return clock.updates <= rewind_to if clock else rewind_to > 0
 
     return newest_step(folder, is_safe)
 

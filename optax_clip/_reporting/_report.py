@@ -13,11 +13,11 @@ from optax_clip._reporting._chain import Chain
 from optax_clip._reporting._clock import Clock
 from optax_clip._reporting._decoding import decode
 from optax_clip._reporting._limits import suggest_limits
-from optax_clip._reporting._losses import Course, course
+from optax_clip._reporting._losses import ROUNDING, Course, course
 from optax_clip._reporting._run import Incident, Run
 from optax_clip._reporting._state import Clipping, State
 from optax_clip._reporting._table import incident_table
-from optax_clip._reporting._verdict import DEAD_UNITS, Status, Verdict, judge
+from optax_clip._reporting._verdict import Status, Verdict, judge
 from optax_clip._reporting._words import printable, wrapped
 from optax_clip._watcher._watch import watch
 
@@ -132,7 +132,10 @@ def _limits(
     onset, why_not = verdict.onset, chain.why_no_limits() if chain else None
     before = None if onset is None else run.earliest(onset)
     # No limit helps a run without a gradient.
-    if run.is_clipped or verdict.advice == DEAD_UNITS:
+    is_dead = (
+        verdict.status == "stalled" and run.window[-1, 0] <= ROUNDING * run.largest[0]
+    )
+    if run.is_clipped or is_dead:
         return {}, ""
     if chain and (means := chain.means()):
         if onset is not None:
@@ -147,7 +150,8 @@ def _limits(
 
 
 def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
-    verdict, loss = judge(run, chain.skips() if chain else None), course(run.rows)
+    loss = course(run.rows)
+    verdict = judge(run, loss, chain.skips() if chain else None)
     clock, onset, rewind_to = chain.clock if chain else None, None, None
     if verdict.onset is not None:
         onset = run.earliest(verdict.onset)

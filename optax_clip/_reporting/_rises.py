@@ -28,9 +28,9 @@ def tail_length(flags: np.ndarray) -> int:
     return int(np.argmin(np.r_[flags[::-1], False]))
 
 
-def mostly_from(flags: np.ndarray) -> int:
-    """The row from which the flags that are set lead the others by most."""
-    leads = np.cumsum(np.r_[0, np.where(flags, 1, -1)[::-1]])
+def mostly_from(flags: np.ndarray, share: float = 0.5) -> int:
+    """The row from which the flags that are set exceed their `share` by most."""
+    leads = np.cumsum(np.r_[0, flags[::-1] - share])
     return len(flags) - int(np.argmax(leads))
 
 

@@ -20,7 +20,8 @@ from optax_clip._tree._leaves import layer_names
 _WRAPPERS = ("inner_state", "inner_opt_state")
 # The fields by which the state of an optimizer with momentum is known.
 _MOMENTS = {"mu", "nu", "trace"}
-_COUNTERS = {"step", "count", "mini_step", "gradient_step", "skipped_steps", "streak"}
+_COUNTERS = {"step", "count", "mini_step", "gradient_step"}
+_COUNTERS |= {"skipped_steps", "total_notfinite", "streak"}
 
 
 class Cut(NamedTuple):

@@ -22,6 +22,8 @@ from optax_clip._reporting._losses import (
 from optax_clip._reporting._rises import (
     LEAST_ROWS,
     LEVEL_ROWS,
+    NEAR,
+    SLIGHT,
     Rise,
     find_rise,
     mostly_from,
@@ -33,7 +35,7 @@ from optax_clip._watcher._incidents import WARMUP
 
 Status = Literal["healthy", "recovered", "diverged", "stalled", "unclear"]
 
-DEAD_UNITS = "Look for dead units, a `stop_gradient` or a loss that underflows."
+_DEAD_UNITS = "Look for dead units, a `stop_gradient` or a loss that underflows."
 _WAIT = "Ask again after more steps."
 _SEE_LOSS = "Only the loss can tell whether that did harm."
 _EVALUATE = "A held-out metric or the return would settle it."
@@ -75,7 +77,8 @@ def _last(run: Run, first: int) -> str:
 
 def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
     is_bad, loss = rows.is_nonfinite, rows.losses[-1]
-    if (start := mostly_from(is_bad)) == len(is_bad):
+    start = mostly_from(is_bad, share=1 / 4)
+    if not is_bad[start:][-LEVEL_ROWS:].any():
         return None
     since = course(rows.take(slice(start, None)))
     if not skips and np.isfinite(loss) and since and since.has_fallen:
@@ -93,8 +96,8 @@ def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
         if np.isfinite(loss) and np.isinf(rows.norms[-1]):
             advice = "A loss scaler may have skipped all steps, or one in each row."
             return Verdict("unclear", f"{reason}, but the loss was", advice, onset)
-    elif _lasts(run, onset):
-        reason = f"about {percent(is_bad[start:].mean())} of the steps were not finite"
+    elif _lasts(run, onset) or not is_bad[-1]:
+        reason = f"{percent(is_bad[start:].mean())} of the latest steps were not finite"
         return Verdict("unclear", reason, "Look at any loss scale.", onset)
     elif any(
         run.length - onset <= x.length < run.length - x.step
@@ -118,38 +121,41 @@ def _skipped(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
 
 def _vanished(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
     first = rows.norms[(rows.norms > 0) & np.isfinite(rows.norms)][:LEVEL_ROWS]
-    is_fitted = loss and loss.is_fitted
-    least = ROUNDING * np.median(first) if len(first) and not is_fitted else 0
-    is_gone = rows.norms <= least
+    usual = np.median(first) * (loss.share_left if loss else 1) if len(first) else 0
+    is_gone = rows.norms <= SLIGHT**2 * usual
     start = mostly_from(is_gone)
-    onset = _after(rows, start)
-    if not least and is_gone[start:].all():
-        onset = max(onset, run.length - int(run.histogram[0]))
-    if start == len(is_gone) or not _lasts(run, onset):
+    if start == len(is_gone) or not _lasts(run, onset := _after(rows, start)):
         return None
-    size = rows.norms[start:][is_gone[start:]].max()
-    how = f"at most {number(size)}" if size else "exactly zero"
+    size = np.median(rows.norms[start:][is_gone[start:]])
+    if not rows.norms[start:].any():  # The histogram counts zeros between the rows too.
+        onset = max(onset, run.length - int(run.histogram[0]))
+    how = f"about {number(size)}" if size else "exactly zero"
     most = "" if is_gone[start:].all() else "most of "
     reason = f"the gradient was {how} in {most}{_last(run, onset)}"
-    # Sparse rewards leave gaps in the gradient, but the objective then starts at zero.
-    never_learned = loss and loss.first and not loss.has_fallen
-    is_sure = 2 * tail_length(is_gone) > len(is_gone) - start or (
-        never_learned and 2 * onset < run.length
-    )
-    return Verdict("stalled" if is_sure else "unclear", reason, DEAD_UNITS, onset)
+    is_sudden = not start or rows.norms[start - 1] > SLIGHT * usual
+    is_final = 2 * tail_length(is_gone) > len(is_gone) - start
+    if loss and onset and abs(loss.first) <= ROUNDING:
+        is_sure = False  # A policy has no gradient while its rewards are all alike.
+    elif loss and not loss.has_fallen:
+        is_sure = is_final or 2 * onset < run.length
+    else:
+        is_sure = is_final and (is_sudden or not size)  # Or else it has converged.
+    if is_sure and size <= ROUNDING * usual:
+        return Verdict("stalled", reason, _DEAD_UNITS, onset, is_sudden)
+    advice = f"{_DEAD_UNITS[:-1]}, unless nothing was left to learn."
+    return Verdict("unclear", reason, advice, onset, is_sudden)
 
 
-def _frozen(run: Run, rows: Rows) -> Verdict | None:
-    is_same = (rows.losses == 0) & np.isclose(rows.norms, rows.norms[-1], atol=0)
-    count = tail_length(is_same)
-    if count < LEAST_ROWS or not _lasts(
-        run, onset := _after(rows, len(is_same) - count)
-    ):
+def _zero_loss(run: Run, rows: Rows) -> Verdict | None:
+    """A loss that fell to zero by itself was small before, and its norm still moves."""
+    start = len(rows.steps) - tail_length(rows.losses == 0)
+    if len(rows.steps) - start < LEAST_ROWS or not _lasts(run, _after(rows, start)):
         return None
-    reason = (
-        f"the loss was exactly 0 and the norm exactly "
-        f"{rows.norms[-1]:g} in {_last(run, onset)}"
-    )
+    onset, norms = _after(rows, start), rows.norms[start:]
+    has_dropped = start and rows.losses[start - 1] > NEAR * rows.losses[0] > 0
+    if not (has_dropped or np.allclose(norms, norms[-1], atol=0)):
+        return None
+    reason = f"the loss was exactly 0 in {_last(run, onset)}"
     advice = "Some trainers log NaN like that. Look at the weights."
     return Verdict("unclear", reason, advice, onset)
 
@@ -175,8 +181,6 @@ def norm_rise(rows: Rows) -> Rise | None:
 
 def _risen_norm(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
     """A norm may grow as a run learns, so this looks only at the steps after that."""
-    if loss and loss.is_fitted:
-        return None
     rise = norm_rise(rows.take(rows.steps >= (loss.improved_until if loss else 0)))
     was, now = run.earlier_and_last_norms()
     if rise and rise.gap >= rise.scale and not rise.has_precedent:
@@ -185,10 +189,15 @@ def _risen_norm(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
         when = 0, False
     else:
         return None
+    if loss and loss.share_left < SLIGHT and now < rows.norms[0]:
+        return None  # It is still small, as is the loss.
     reason = f"the norm rose from {number(was)} to {number(now)} and stayed there"
     if loss:
         return Verdict(
-            "unclear", f"{reason}, with no gain in the loss", _EVALUATE, *when
+            "unclear",
+            f"{reason}, while the loss stood still or ran away",
+            _EVALUATE,
+            *when,
         )
     return Verdict("unclear", reason, _SEE_LOSS, *when)
 
@@ -242,21 +251,25 @@ def _with_incidents(run: Run, onset: int) -> int:
     return onset
 
 
-def judge(run: Run, skips: Skips | None = None) -> Verdict:
+def judge(run: Run, loss: Course | None, skips: Skips | None = None) -> Verdict:
     """The first rule that is sure gives the status, and the earliest the onset."""
     if not run.length:
         return Verdict("unclear", "no step has been recorded")
-    rows, loss = run.evidence(), course(run.rows)
+    rows = run.evidence()
     found = (
         _nonfinite(run, rows, skips),
         _vanished(run, rows, loss),
         _skipped(run, rows, skips),
         _risen_loss(run, rows),
-        _frozen(run, rows),
+        _zero_loss(run, rows),
     )
     if verdicts := [*filter(None, found)]:
         verdict = min(verdicts, key=lambda x: x.status == "unclear")
-        *_, onset, is_sudden = min(verdicts, key=lambda x: x.onset or 0)
+        first = min(verdicts, key=lambda x: x.onset or 0)
+        before = rows.take(rows.steps < first.onset)
+        # A norm that ran away may have led up to it.
+        run_up = run.is_whole and _risen_norm(run, before, course(before))
+        *_, onset, is_sudden = run_up or first
         onset = _with_incidents(run, onset or 0)
         return verdict._replace(onset=onset, is_sudden=is_sudden)
     if doubt := _risen_norm(run, rows, loss) or _too_little(run, loss):

@@ -33,8 +33,10 @@ def replay(losses, norms=1, steps=None):
         (np.exp(-STEP / 20) + 0.01 + np.maximum(STEP - 600, 0) / 400) * jitter(1000),
         np.interp(STEP, [0, 50, 500, 700], [0, -0.3, -0.3, -0.05]) * jitter(1000),
         np.interp(STEP, [0, 40, 80, 160], [1, 0.5, 0.5, 1.3]) * jitter(1000),
+        np.interp(STEP, [0, 50, 500, 700], [3, 1, 1, 9])
+        * np.where(STEP % 20 == 9, 500, jitter(1000)),
     ],
-    ids=["zeros", "Q-learning", "GRPO", "a late reward", "REINFORCE", "GAN"],
+    ids=["zeros", "Q-learning", "GRPO", "a late reward", "REINFORCE", "GAN", "spikes"],
 )
 def test_a_loss_that_may_measure_no_progress_gets_both_readings(losses):
     report = replay(losses)
@@ -119,6 +121,32 @@ def test_a_fitted_model_may_have_any_norm():
     assert replay(losses, losses).status == "healthy"
     slingshots = 1e-3 * np.exp(-(STEP % 300) / 25) + np.exp(-STEP / 5)
     assert replay(slingshots * jitter(1000), slingshots).status in FINE
+
+
+def test_a_run_that_converged_is_not_stopped_and_a_large_first_loss_hides_nothing():
+    assert replay(0.2 + 3 * np.exp(-STEP / 9), np.exp(-STEP / 18)).status == "unclear"
+    losses = (2 + 500 * np.exp(-STEP / 10)) * jitter(1000)
+    for factor, status in ((1e-12, "stalled"), (1e-7, "unclear"), (1e4, "unclear")):
+        assert replay(losses, np.where(STEP < 500, 1, factor)).status == status
+
+
+def test_odd_first_rows_are_no_level_to_rise_from():
+    assert replay(np.r_[0.3, np.linspace(3, 2, 199)] * jitter(200)).status not in STOP
+    losses = np.r_[np.zeros(300), np.linspace(10, 3, 700)]
+    assert replay(losses * jitter(1000), losses > 0).status not in STOP
+
+
+def test_the_run_up_of_the_norm_is_part_of_the_trouble():
+    norms = np.where(STEP < 900, 10 ** np.maximum((STEP - 600) / 75, 0), np.nan)
+    report = replay(np.where(STEP < 900, jitter(1000), np.nan), norms)
+    assert (report.status, "It began gradually" in said(report)) == ("diverged", True)
+    assert 500 < report.rewind_to < 620
+
+
+def test_many_steps_of_nan_or_a_loss_that_drops_to_zero_are_not_fine():
+    is_bad = (STEP > 500) & (np.random.default_rng(0).random(1000) < 0.4)
+    assert replay(jitter(1000), np.where(is_bad, np.nan, 1)).status == "unclear"
+    assert replay(jitter(1000) * (STEP < 500)).onset == 500
 
 
 def test_a_run_that_never_learned_and_mostly_had_no_gradient_has_stalled():

@@ -24,6 +24,7 @@ HISTORIES = {
     "protect": (PROTECTED, 1, PROTECTED, 1),
     "accumulate": (accumulating(4), 4, accumulating(4), 4),
     "migrated": (PLAIN, 1, PROTECTED, 1),
+    "accumulating less": (accumulating(8), 8, accumulating(4), 4),
     "migrated from MultiSteps": (MULTI_STEPS, 4, accumulating(4), 4),
 }
 
