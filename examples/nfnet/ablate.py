@@ -32,6 +32,15 @@ from examples.nfnet.step import Network, accumulate, update
 THRESHOLDS = (0.01, 0.02, 0.04, 0.08, 0.16)
 _GRID = ("no clipping", *(f"AGC {t}" for t in THRESHOLDS))
 _WHOLE_LEAF = {"se/*/kernel": (0, 1), "head/kernel": (0, 1), "kernel": (0, 1, 2, 3)}
+# What the report on a run of AGC 0.01 at batch 1024 says to exclude.
+_ADVISED = [
+    "head/kernel",
+    "skip_gain",
+    "shortcut/bias",
+    "final_conv/bias",
+    "head/bias",
+    "stem/*/bias",
+]
 PART = 64  # Gradients always cover this many images, so they compile once.
 
 
@@ -50,6 +59,9 @@ METHODS = {
     "AGC 0.01, skip gains free": Method(
         options={"mask": oc.select(exclude=["head/kernel", "skip_gain"])}
     ),
+    "AGC 0.01, the report's mask": Method(
+        options={"mask": oc.select(exclude=_ADVISED)}
+    ),
     "AGC 0.01, leaf-wise": Method(options={"axis": _WHOLE_LEAF}),
     **{
         f"global norm {t}": Method("clip_by_global_norm", {"max_norm": t, "mask": None})
@@ -61,6 +73,7 @@ _RIVALS_AT_FOCUS = (
     "AGC 0.08",
     "AGC 0.01, classifier too",
     "AGC 0.01, skip gains free",
+    "AGC 0.01, the report's mask",
     "AGC 0.01, leaf-wise",
     "global norm 0.3",
 )
