@@ -97,7 +97,8 @@ def _bursts(run: Run, rise: Rise, norms: np.ndarray) -> tuple[bool, bool]:
     return (
         levels(now, LEAST_ROWS).max() / LARGE_FACTOR > np.quantile(was, 0.75) > 0,
         height > max(LARGE_FACTOR * rise.scale, (1 - NEAR) * rise.gap)
-        and rise.start < LEAST_ROWS <= len(after),
+        and rise.start < LEAST_ROWS <= len(after)
+        and rise.values[-LEAST_ROWS:].min() > rise.best,
     )
 
 
@@ -148,6 +149,6 @@ def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
     if (is_new and (with_norm or is_leap)) or fall:
         return None
     return (
-        "while a failing run does that, so does a healthy one whose targets move, as "
-        "in reinforcement learning or a GAN"
+        "that may be a failure, or be normal for a loss whose targets move, as in "
+        "reinforcement learning or a GAN"
     )

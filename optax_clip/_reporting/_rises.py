@@ -156,8 +156,7 @@ def _best_level(values: np.ndarray, widths: list[int]) -> tuple[float, float, in
     early = values[: NEIGHBOURS * LEAST_ROWS]
     steps_up = np.diff([values[0], np.median(early), levels(early, LEAST_ROWS).max()])
     is_clear = steps_up.max() > ERRORS * noise(early)
-    lowest = np.quantile(values[LEAST_ROWS:], NEAR / 2), values[-LEAST_ROWS:].min()
-    if is_clear and values[0] < min(lowest):
+    if is_clear and values[0] < np.quantile(values[LEAST_ROWS:], NEAR / 2):
         found.append((values[0], values[0], 0))
     return min(found)
 

@@ -43,7 +43,7 @@ def test_a_loss_that_may_measure_no_progress_gets_both_readings(losses):
     assert report.status not in STOP
     if losses[-1]:
         assert (report.status, bool(report.onset)) == ("unclear", True)
-        assert "a failing run does that, so does a healthy one" in said(report)
+        assert "may be a failure, or be normal" in said(report)
 
 
 @pytest.mark.parametrize("seed", [0, *slow(*range(1, 8))])
