@@ -33,7 +33,7 @@ from optax_clip._units._axes import describe
 from optax_clip._units._models import UnitAxes, unit_axes
 from optax_clip._watcher._watch import watch
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "ClipState",

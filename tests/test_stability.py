@@ -48,6 +48,9 @@ SAVED = {
     "timeline": oc.watch(timeline=True, window=4, keep=2),
     "protect": oc.protect(optax.adam(0.1), loss_name="scale"),
     "accumulate": oc.protect(optax.adam(0.1), accumulate=4, loss_name="scale"),
+    "agc_details": oc.adaptive_grad_clip(
+        0.1, stacks={"kernel": 0}, mask="kernel", stats="details"
+    ),
 }
 
 

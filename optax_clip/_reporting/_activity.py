@@ -1,5 +1,6 @@
 """Words what each guard and clipper did, and warns of one that does too much."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -49,14 +50,9 @@ def _guard_steps(chain: Chain, guard: Found, skipped: int) -> tuple[int, set[int
 def _finds_outliers(chain: Chain, guard: Found) -> bool:
     """Whether `num_stds` is surely set, which a state shows only by a capped value."""
     # In its first window, a guard caps spikes whatever `num_stds` is.
-    return chain.run.length > 2 * len(
-        chain.state.series(guard, "norms", "raw")
-    ) and any(
-        np.any(
-            chain.state.series(guard, x, "raw")
-            != chain.state.series(guard, x, "capped")
-        )
-        for x in ("norms", "losses")
+    series = functools.partial(chain.state.series, guard)
+    return chain.run.length > 2 * len(series("norms", "raw")) and any(
+        np.any(series(x, "raw") != series(x, "capped")) for x in ("norms", "losses")
     )
 
 

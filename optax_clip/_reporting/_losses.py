@@ -27,6 +27,12 @@ LARGE_FACTOR = 10
 _SETTLED_STEPS = 100
 # A random walk seldom moves by this many times the noise of its levels.
 _WANDER = 20
+# Levels wander if they are this many times noisier than those of independent rows.
+_CORRELATED = 3
+# A loss is low while it is within this share of its fall from its best.
+_LOW = 1 / 4
+# Rows of some height are nothing new if more than this share were as high.
+_COMMON = 0.02
 # This share of a value is lost in the rounding of float32.
 ROUNDING = 1e-6
 
@@ -57,8 +63,9 @@ def course(rows: Rows) -> Course | None:
     steps, _, losses = finite_losses(rows)
     if not len(losses):
         return None
+    # A level spans at most a fifth of the run.
     width = max(
-        x for x in (1, LEAST_ROWS, LEVEL_ROWS) if x == 1 or 5 * x <= len(losses)
+        (x for x in (LEAST_ROWS, LEVEL_ROWS) if 5 * x <= len(losses)), default=1
     )
     each = levels(losses, width)
     first, best, last, row = losses[0], each.min(), each[-1], int(np.argmin(each))
@@ -112,41 +119,54 @@ def _progress(rise: Rise) -> float:
     fall = fall_to(losses, rise.best, rise.best_row)
     width = max(len(losses) // NEIGHBOURS, 2 * LEAST_ROWS)
     wander = noise(levels(losses, width)[::width])
-    if wander > 3 * noise(losses, width) and min(fall, rise.gap) < _WANDER * wander:
+    is_wandering = wander > _CORRELATED * noise(losses, width)
+    if is_wandering and min(fall, rise.gap) < _WANDER * wander:
         return 0
     if np.mean(losses[rise.best_row :] > LARGE_FACTOR * abs(rise.last) + fall) > SLIGHT:
         return 0
     nearest_zero = rise.best if rise.last > 0 else np.abs(losses[:LEAST_ROWS]).min()
-    low = rise.steps[np.flatnonzero(levels(losses, LEVEL_ROWS) <= rise.best + fall / 4)]
+    low = rise.steps[
+        np.flatnonzero(levels(losses, LEVEL_ROWS) <= rise.best + _LOW * fall)
+    ]
     if 0 <= nearest_zero < NEAR * fall or fall < NEAR * abs(rise.best) or not len(low):
         return 0
     climb = rise.steps[rise.start] - low[-1]
     return fall if np.ptp(low) >= max(_SETTLED_STEPS, 2 * climb) else 0
 
 
+def _is_far(rise: Rise, with_norm: bool, fall: float) -> bool:
+    """Harder data can cost nearly half of the scale. With other signs, less will do."""
+    if with_norm or NEAR * rise.scale < rise.best < rise.gap:  # Or the loss doubled.
+        return rise.gap >= rise.scale / 4
+    is_back_at_start = fall and rise.gap >= (1 - _LOW) * fall
+    return rise.gap >= rise.scale / (3 if is_back_at_start else 2)
+
+
+def _is_abrupt(rise: Rise) -> bool:
+    """Whether the loss alone rose as no moving target would make it."""
+    if abs(rise.values[0]) <= ROUNDING:
+        return False  # A policy's objective starts at zero, and rises from there.
+    if rise.gap * ROUNDING > rise.scale:
+        return True
+    # A log's first row may just be too low, if the loss falls from the second on.
+    learns = rise.start == 1 and find_rise(rise.steps[1:], -rise.values[1:])
+    return rise.is_leap and not learns
+
+
 def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
     """Why a lasting rise of the loss may be no divergence, if there is a reason."""
     if rise.has_precedent:
         return "it has come back from such a rise before"
-    # Little is lost with a run that failed early, or is worse than untrained.
+    # Little is lost with a run that failed in its first quarter, or is worse than new.
     if rise.is_receding and 4 * rise.onset > run.length and rise.gap < rise.scale:
         return "it is falling again"
-    with_norm, exploded = _bursts(run, rise, norms)
-    has_doubled = NEAR * rise.scale < rise.best < rise.gap
-    is_far = rise.gap >= rise.scale / (4 if with_norm or has_doubled else 2)
-    fall = _progress(rise)
-    is_all_lost = fall and rise.gap >= max(3 / 4 * fall, rise.scale / 3)
-    if not (is_far or is_all_lost):
+    (with_norm, exploded), fall = _bursts(run, rise, norms), _progress(rise)
+    if not _is_far(rise, with_norm, fall):
         return "a change of data or a restart of the schedule could do as much"
-    is_vast = rise.gap * ROUNDING > rise.scale
-    # A policy's objective may start at zero, and a log with a row that is too low.
-    is_off = rise.start == 1 and find_rise(rise.steps[1:], -rise.values[1:])
-    has_level = abs(rise.values[0]) > ROUNDING
-    is_leap = exploded or (has_level and (is_vast or (rise.is_leap and not is_off)))
     # Each new target of Q-learning gives a leap, like many before it.
     earlier = rise.values[rise.best_row // 2 : rise.start]
-    is_new = np.mean(earlier >= rise.last - NEAR * rise.gap) <= 2 * SLIGHT
-    if (is_new and (with_norm or is_leap)) or fall:
+    is_new = np.mean(earlier >= rise.last - NEAR * rise.gap) <= _COMMON
+    if fall or (is_new and (with_norm or exploded or _is_abrupt(rise))):
         return None
     return (
         "that may be a failure, or be normal for a loss whose targets move, as in "

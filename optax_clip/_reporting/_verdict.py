@@ -1,7 +1,7 @@
 """Says how a run ended. A state and a log go through the same rules.
 
-Each rule looks for one kind of trouble. It says "diverged" or "stalled" only if no
-healthy run would look the same, and otherwise "unclear".
+Each rule looks for one kind of trouble. Where a healthy run may well look the same, it
+says "unclear".
 """
 
 import math
@@ -34,6 +34,11 @@ from optax_clip._reporting._words import apart, counted, number, percent
 from optax_clip._watcher._incidents import WARMUP
 
 Status = Literal["healthy", "recovered", "diverged", "stalled", "unclear"]
+
+# A loss scaler skips far less than this share of the steps.
+_MANY_SKIPPED = 1 / 4
+# A gradient is as good as gone at this share of its first level.
+_GONE = 1e-4
 
 _DEAD_UNITS = "Look for dead units, a `stop_gradient` or a loss that underflows."
 _WAIT = "Ask again after more steps."
@@ -77,7 +82,7 @@ def _last(run: Run, first: int) -> str:
 
 def _nonfinite(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
     is_bad, loss = rows.is_nonfinite, rows.losses[-1]
-    start = mostly_from(is_bad, share=1 / 4)
+    start = mostly_from(is_bad, _MANY_SKIPPED)
     if not is_bad[start:][-LEVEL_ROWS:].any():
         return None
     since = course(rows.take(slice(start, None)))
@@ -122,7 +127,7 @@ def _skipped(run: Run, rows: Rows, skips: Skips | None) -> Verdict | None:
 def _vanished(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
     first = rows.norms[(rows.norms > 0) & np.isfinite(rows.norms)][:LEVEL_ROWS]
     usual = np.median(first) * (loss.share_left if loss else 1) if len(first) else 0
-    is_gone = rows.norms <= SLIGHT**2 * usual
+    is_gone = rows.norms <= _GONE * usual
     start = mostly_from(is_gone)
     if start == len(is_gone) or not _lasts(run, onset := _after(rows, start)):
         return None
@@ -192,14 +197,8 @@ def _risen_norm(run: Run, rows: Rows, loss: Course | None) -> Verdict | None:
     if loss and loss.share_left < SLIGHT and now < rows.norms[0]:
         return None  # It is still small, as is the loss.
     reason = f"the norm rose from {number(was)} to {number(now)} and stayed there"
-    if loss:
-        return Verdict(
-            "unclear",
-            f"{reason}, while the loss stood still or ran away",
-            _EVALUATE,
-            *when,
-        )
-    return Verdict("unclear", reason, _SEE_LOSS, *when)
+    reason += ", while the loss stood still or ran away" * bool(loss)
+    return Verdict("unclear", reason, _EVALUATE if loss else _SEE_LOSS, *when)
 
 
 def early_jump(run: Run) -> str | None:
@@ -207,16 +206,14 @@ def early_jump(run: Run) -> str | None:
     if run.incident_count or not run.is_whole:
         return None
     steps, norms, _ = run.rows.take(run.rows.norms > 0)
-    # A norm that rises to its usual level in a warm-up is no spike.
-    before = np.maximum.accumulate(norms[: WARMUP - 1])[: len(norms) - 1]
-    after = norms[1 : len(before) + 1]
-    for row in np.flatnonzero(
-        after / LARGE_FACTOR**2 > np.fmax(before, run.quantile(0.75))
-    ):
-        return (
-            f"norm jumped from {number(before[row])} to {number(after[row])} in step "
-            f"{run.step(steps[row + 1]):,}, too early to count as an incident"
-        )
+    for row in range(1, min(WARMUP, len(norms))):
+        before = norms[:row].max()
+        # A norm that rises to its usual level in a warm-up is no spike.
+        if norms[row] * SLIGHT > before and norms[row] * SLIGHT > run.quantile(0.75):
+            return (
+                f"norm jumped from {number(before)} to {number(norms[row])} in step "
+                f"{run.step(steps[row]):,}, too early to count as an incident"
+            )
     return None
 
 
@@ -231,9 +228,8 @@ def _too_little(run: Run, loss: Course | None) -> Verdict | None:
         given = np.flatnonzero(~np.isnan(run.log_rows.losses))
         missing = run.length - (onset := int(given[-1]) + 1)
         if missing >= 2 * np.diff(given[-10:]).max(initial=1):
-            return Verdict(
-                "unclear", f"{_last(run, onset)} have no loss", advice, onset
-            )
+            reason = f"{_last(run, onset)} have no loss"
+            return Verdict("unclear", reason, advice, onset)
     for incident, peak in run.incidents[-1:]:
         if incident.step + incident.length == run.length and not peak.is_nonfinite:
             reason = "the run ends in an incident, so it is too early to tell"

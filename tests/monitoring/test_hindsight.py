@@ -171,6 +171,29 @@ def test_loss_and_norm_that_leap_together_need_no_earlier_fall():
     assert replay(losses).status == "unclear"
 
 
+@pytest.mark.parametrize(
+    ("losses", "status"),
+    [
+        (np.interp(STEP, [0, 50, 600, 700], [2.9, 2, 2, 2.8]), "diverged"),
+        (np.interp(STEP, [0, 50, 600, 700], [2.9, 2, 2, 2.4]), "unclear"),
+        (np.interp(STEP, [0, 50, 600, 700], [11, 3, 3, 6.5]), "diverged"),
+        (np.interp(STEP, [0, 50, 600, 700], [11, 3, 3, 4.5]), "unclear"),
+        (np.geomspace(1, 1e9, 1000), "diverged"),
+        (np.interp(STEP, [0, 50, 200, 999], [3, 1, 1.5, 2.6]), "unclear"),
+    ],
+    ids=["back at start", "half way", "doubled", "not far", "vast", "a long climb"],
+)
+def test_how_far_a_gradual_rise_must_go(losses, status):
+    assert replay(losses * jitter(1000, 0.01)).status == status
+
+
+def test_a_loss_that_came_back_from_harder_data_may_do_so_again():
+    losses = (1 + 2 * np.exp(-STEP / 20)) * jitter(1000)
+    is_hard = ((STEP > 400) & (STEP < 500)) | (STEP > 900)
+    assert replay(losses + 2 * is_hard).status == "unclear"
+    assert replay(losses + 2 * (STEP > 900)).status == "diverged"
+
+
 def test_leaps_like_many_before_are_no_divergence():
     losses = np.where((STEP % 20 == 0) & (STEP < 890) | (STEP >= 970), 1, 0.01)
     assert replay(losses * jitter(1000)).status == "unclear"
