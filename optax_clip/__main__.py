@@ -3,6 +3,7 @@
 import gc
 import io
 import logging
+import signal
 import sys
 from typing import Any
 
@@ -25,6 +26,8 @@ def run() -> None:
     sys.unraisablehook = _report_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if hasattr(signal, "SIGPIPE"):  # End quietly in a pipe to `head`.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # Or Python would search all that JAX has imported for cycles, again and at exit.
     gc.freeze()
     sys.exit(main())

@@ -158,8 +158,11 @@ def why_unsure(run: Run, rise: Rise, norms: np.ndarray) -> str | None:
     if rise.has_precedent:
         return "it has come back from such a rise before"
     # Little is lost with a run that failed in its first quarter, or is worse than new.
-    if rise.is_receding and 4 * rise.onset > run.length and rise.gap < rise.scale:
+    if rise.gap < rise.scale and rise.is_receding and 4 * rise.onset > run.length:
         return "it is falling again"
+    age = run.step(run.length - 1) - run.step(rise.steps[rise.start])
+    if rise.gap < rise.scale and rise.is_sudden and age < _SETTLED_STEPS:
+        return "it may yet adapt, as after a change of data"
     (with_norm, exploded), fall = _bursts(run, rise, norms), _progress(rise)
     if not _is_far(rise, with_norm, fall):
         return "a change of data or a restart of the schedule could do as much"

@@ -162,6 +162,9 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
             "Put the chain in the right order.",
             *advice * (verdict.status == "diverged"),
         ]
+    activity = [*activity_lines(chain)] if chain else []
+    if any(line.startswith("  Warning:") for line in activity):
+        advice.append("See the warning below.")
     opening = _text.headline(run, verdict), _text.loss_sentence(loss), *advice
     limits, on_limits = _limits(run, verdict, chain)
     if remarks := list(_text.remarks(run, verdict)):
@@ -190,7 +193,7 @@ def make_report(name: str, run: Run, chain: Chain | None = None) -> Report:
                 *wrapped(_text.how_steps_count(clock), later=""),
             ],
             [*lines(f"Wrong order: {mistake}" for mistake in mistakes)],
-            [*_text.summary(name, run), *(activity_lines(chain) if chain else ())],
+            [*_text.summary(name, run), *activity],
             incident_table(run, verdict.onset),
             [*lines(remarks)],
         ],

@@ -91,7 +91,7 @@ def _rows(incident: Incident, peak: Peak, steps: str, in_full: bool) -> Iterator
 def _steps(run: Run, incident: Incident, peak: Peak, onset: int | None) -> str:
     first, last = run.step(incident.step), run.step(run.last_raised(incident, peak))
     is_over = incident.step + incident.length < run.length
-    if is_over and incident is run.incident_at(onset):
+    if is_over and incident.step == onset:
         return f"{first} (onset)"
     return f"{first}-{last}" if last > first else f"{first}"
 

@@ -57,9 +57,9 @@ def way_back(
             "learning rate."
         )
     return (
-        f"Go back to a checkpoint {when}. It began suddenly, so look at the batches "
-        f"from step {run.earliest(verdict.onset):,} on, and skip them. Lower the "
-        "learning rate only if it comes back."
+        f"Go back to a checkpoint {when}. It began suddenly. Unless the schedule "
+        f"changed there, look at the batches from step {run.earliest(verdict.onset):,} "
+        "on, and skip them. Lower the learning rate only if it comes back."
     )
 
 

@@ -75,6 +75,7 @@ def test_a_guard_that_drops_a_recurring_block_is_told_on():
 @pytest.mark.parametrize("count", [10, 11])
 def test_over_one_percent_is_suspect_and_nan_gets_its_own_advice(count):
     said = text(run(WATCH, guarded(), grads=with_values(range(count), np.nan)))
+    assert ("See the warning below." in said) == (count == 11)
     assert ("Warning" in said) == ("Most were not finite" in said) == (count == 11)
 
 

@@ -190,8 +190,12 @@ def test_how_far_a_gradual_rise_must_go(losses, status):
 def test_a_loss_that_came_back_from_harder_data_may_do_so_again():
     losses = (1 + 2 * np.exp(-STEP / 20)) * jitter(1000)
     is_hard = ((STEP > 400) & (STEP < 500)) | (STEP > 900)
-    assert replay(losses + 2 * is_hard).status == "unclear"
-    assert replay(losses + 2 * (STEP > 900)).status == "diverged"
+    assert replay(losses + 3 * is_hard).status == "unclear"
+    assert replay(losses + 3 * (STEP > 900)).status == "diverged"
+    assert [replay(losses + 1.5 * (STEP > x)).status for x in (850, 950)] == [
+        "diverged",
+        "unclear",
+    ]
 
 
 def test_leaps_like_many_before_are_no_divergence():
