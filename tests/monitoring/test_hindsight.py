@@ -192,7 +192,7 @@ def test_a_loss_that_came_back_from_harder_data_may_do_so_again():
     is_hard = ((STEP > 400) & (STEP < 500)) | (STEP > 900)
     assert replay(losses + 3 * is_hard).status == "unclear"
     assert replay(losses + 3 * (STEP > 900)).status == "diverged"
-    assert [replay(losses + 1.5 * (STEP > x)).status for x in (850, 950)] == [
+    assert [replay(losses + 1.5 * (x < STEP)).status for x in (850, 950)] == [
         "diverged",
         "unclear",
     ]
