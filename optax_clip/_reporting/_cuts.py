@@ -102,7 +102,7 @@ def cut_lines(cuts: Sequence[Cut], masked: Sequence[str]) -> Iterator[str]:
         yield "  If you did not intend that, raise its threshold."
         return
     advice = "Raise its threshold, or leave them unclipped:"
-    if all(x.floored for x in held):
+    if any(x.floored for x in held):
         advice = "Under AGC, weights near zero grow slowly. To leave them unclipped:"
     yield from wrapped(advice, indent="  ")
     yield from _mask_lines([*paths], others)
